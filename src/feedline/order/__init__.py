@@ -1,0 +1,1 @@
+"""Integer arithmetic only: what comes when, with no data in sight."""

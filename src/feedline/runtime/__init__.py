@@ -1,0 +1,1 @@
+"""Decides where and when chunks are computed: pools, transport and tuning."""
