@@ -1,0 +1,1 @@
+"""Finding, reading, decompressing and indexing files, whatever their format."""

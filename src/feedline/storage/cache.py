@@ -1,0 +1,66 @@
+"""Keeps indexes in the user's cache folder."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import platformdirs
+
+from feedline.errors import StorageError
+from feedline.storage.index import FileIndex, Index, map_index, write_index
+from feedline.storage.paths import File
+
+_VERSION = 1  # Raise it when the form on disk, or what a format puts in its tables, changes.
+
+
+def cached_index(files: tuple[File, ...], kind: str, build: Callable[[File], FileIndex]) -> tuple[str, Index]:
+    """Gives the index of `files` and its path. `kind` names what `build` does.
+
+    Each file's own index is kept too, so another list of the same files does not read them again.
+    """
+
+    def parts() -> Iterable[FileIndex]:
+        for file in files:
+            if len(files) == 1:
+                yield build(file)
+            else:
+                _, index = cached_index((file,), kind, build)
+                yield FileIndex(index.tables, index.labels.tolist())
+
+    identity = repr((_VERSION, kind, [(file.path, file.size, file.times) for file in files]))
+    name = hashlib.sha256(identity.encode()).hexdigest()[:32] + ".index"
+    cache = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline", appauthor=False)
+    try:
+        return _load_or_write(os.path.abspath(os.path.join(cache, "indexes", name)), files, parts)
+    except StorageError:
+        raise
+    except OSError:  # The cache folder is read-only or full.
+        return _load_or_write(os.path.join(_private_folder().name, name), files, parts)
+
+
+def _load_or_write(
+    path: str, files: tuple[File, ...], parts: Callable[[], Iterable[FileIndex]]
+) -> tuple[str, Index]:
+    with suppress(OSError, ValueError):
+        return path, map_index(path, files, verify=True)
+    folder = os.path.dirname(path)
+    os.makedirs(folder, exist_ok=True)
+    # Ranks that start together each write the same bytes under a name of their own, so no lock is needed.
+    draft = f"{path}.{os.urandom(8).hex()}.part"
+    try:
+        with open(draft, "xb") as target:
+            write_index(target, parts(), folder)
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            os.remove(draft)
+    return path, map_index(path, files, verify=False)
+
+
+@functools.cache
+def _private_folder() -> "tempfile.TemporaryDirectory[str]":
+    """Removed when the interpreter exits."""
+    return tempfile.TemporaryDirectory(prefix="feedline-", ignore_cleanup_errors=True)

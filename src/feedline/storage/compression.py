@@ -1,0 +1,34 @@
+"""Compressed files, known by their extension."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from feedline.extras import require
+
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_MODULES = {".gz": "isal.igzip", ".zst": _ZSTD, ".zstd": _ZSTD, ".xz": "lzma", ".bz2": "bz2"}
+_SHORT_FORMS = {
+    ".tgz": ".tar.gz",
+    ".tzst": ".tar.zst",
+    ".txz": ".tar.xz",
+    ".tbz": ".tar.bz2",
+    ".tbz2": ".tar.bz2",
+}
+
+
+def split_compression(name: str) -> tuple[str, str]:
+    """Splits a name in lower case: "A.TGZ" gives ("a.tar", ".gz"), and "a.tar" ("a.tar", "")."""
+    stem, extension = os.path.splitext(name.lower())
+    name = stem + _SHORT_FORMS.get(extension, extension)
+    stem, extension = os.path.splitext(name)
+    return (stem, extension) if extension in _MODULES else (name, "")
+
+
+def opener(name: str) -> Any:
+    """The `open` function that gives this file's decompressed bytes."""
+    module = _MODULES.get(split_compression(name)[1])
+    if module is None:
+        return open
+    return (require(module, "zstd") if module == _ZSTD else importlib.import_module(module)).open

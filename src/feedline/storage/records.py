@@ -1,0 +1,101 @@
+"""The records of files, by index or as a stream, and the interface that a format implements."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from feedline.storage.cache import cached_index
+from feedline.storage.compression import split_compression
+from feedline.storage.index import FileIndex, Index, map_index
+from feedline.storage.paths import File
+from feedline.storage.ranges import Integers
+
+
+@dataclass(frozen=True)
+class Block:
+    """Samples that follow each other in a file. A scan from `ends[i]` goes on after sample `i`."""
+
+    samples: list[Any]
+    keys: Sequence[str]
+    ends: Sequence[int]
+
+
+class Format(Protocol):
+    """A kind of file. Its `repr` keys indexes and states, so it shows every option that changes the records."""
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """How its files' names end, in lower case and without compression: `(".tar",)`."""
+
+    def scan(self, file: File, offset: int) -> Iterator[Block]:
+        """Streams from 0 or from one of a block's `ends`, in blocks that are bounded in bytes and not empty."""
+
+    def index(self, file: File) -> FileIndex:
+        """Finds the records of an uncompressed file. The result is cached."""
+
+    def read(self, index: Index, records: Integers) -> list[Any]:
+        """Reads the records with these numbers, which are sorted and may repeat. Called from any thread."""
+
+    def name(self, index: Index, record: int) -> str:
+        """Says which record of its file this is, from the index alone: `key 'a'`, `line 7`."""
+
+
+def scan(file: File, format: Format, offset: int = 0) -> Generator[Block, None, None]:
+    """Streams one file. The whole samples before a fault are yielded before it is raised."""
+    yield from format.scan(file, offset)
+
+
+class Records:
+    """Random access to the records of `files`, numbered end to end."""
+
+    def __init__(self, files: tuple[File, ...], format: Format) -> None:
+        for file in files:
+            if split_compression(file.name)[1]:
+                raise ValueError(
+                    f"{file.path} is compressed, so it cannot be read by index. "
+                    "Use fl.stream, or rewrite it without compression."
+                )
+        self.files = files
+        self.format = format
+        self._load()
+
+    def _load(self) -> None:
+        kind = f"{type(self.format).__module__}.{self.format!r}"
+        self._index_path, self._index = cached_index(self.files, kind, self.format.index)
+
+    def __getstate__(self) -> tuple[tuple[File, ...], Format, str]:
+        return self.files, self.format, self._index_path
+
+    def __setstate__(self, state: tuple[tuple[File, ...], Format, str]) -> None:
+        self.files, self.format, self._index_path = state
+        try:
+            self._index = map_index(self._index_path, self.files, verify=False)
+        except (OSError, ValueError):  # The cache was emptied, or this is another machine.
+            self._load()
+
+    @property
+    def starts(self) -> Integers:
+        """The first record of each file, then the total."""
+        return self._index.starts["records"]
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def read(self, indices: Integers) -> list[Any]:
+        """Reads records in any order. A record that is asked for twice gives two separate samples."""
+        if not len(indices):
+            return []
+        order = indices.argsort(kind="stable")
+        records = indices[order]
+        if records[0] < 0 or records[-1] >= len(self):
+            raise IndexError(f"Records {records[0]} to {records[-1]} were asked for, out of {len(self)}.")
+        samples = np.empty(len(indices), dtype=object)
+        samples[order] = np.fromiter(self.format.read(self._index, records), object, len(indices))
+        return list(samples.tolist())
+
+    def name(self, index: int) -> str:
+        """Names a record in an error message, without reading its file."""
+        file = self.files[self._index.file_numbers(np.array([index]))[0]]
+        return f"{self.format.name(self._index, index)} in {file.path}"
