@@ -73,13 +73,12 @@ class EncodedImage:
 class _File(io.BytesIO):
     """A file that can refuse to be read past its end."""
 
-    may_run_out = True
+    end: int | None = None
 
     def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        if size and not data and not self.may_run_out:
+        if self.end is not None and self.tell() >= self.end:
             raise ValueError("The image is truncated.")
-        return data
+        return super().read(size)
 
 
 def _open_with_pillow(data: bytes) -> Any:
@@ -97,7 +96,7 @@ def _open_with_pillow(data: bytes) -> Any:
         except (SyntaxError, IndexError, TypeError, struct.error):
             continue  # how a Pillow plugin says that the file is not its kind
         except pillow.DecompressionBombError as error:
-            raise ValueError(str(error)) from error
+            raise ValueError(f"{error} This format obeys PIL.Image.MAX_IMAGE_PIXELS too.") from error
     raise ValueError(
         f"Not an image in a supported format, or its header is damaged: {len(data)} bytes, "
         f"starting with {data[:12]!r}."
@@ -105,9 +104,11 @@ def _open_with_pillow(data: bytes) -> Any:
 
 
 def _load(image: Any) -> None:
-    # Other code in this process may have told Pillow to fill in truncated images.
-    if libraries().pillow_files.LOAD_TRUNCATED_IMAGES and isinstance(image.fp, _File):
-        image.fp.may_run_out = False
+    # Other code in this process may have told Pillow to fill in truncated images. Running out of
+    # bytes gives them away, except in JPEG 2000, whose decoder always reads on.
+    fills_in = libraries().pillow_files.LOAD_TRUNCATED_IMAGES
+    if fills_in and isinstance(image.fp, _File) and image.format != "JPEG2000":
+        image.fp.end = len(image.fp.getvalue())
     try:
         image.load()
     except (SyntaxError, IndexError, EOFError, libraries().pillow.DecompressionBombError) as error:
