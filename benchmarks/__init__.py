@@ -1,0 +1,1 @@
+"""Times feedline beside other loaders. Start with `python -m benchmarks --help`."""
