@@ -19,7 +19,7 @@ def resolve(paths: Paths, format: Format | None) -> tuple[tuple[File, ...], Form
         if not _fits(file.name, format):
             known = ", ".join(extension for choice in choices for extension in choice.extensions)
             raise ValueError(
-                f"Cannot infer one format from the names, because of {file.path} (known extensions: {known}). "
+                f"Cannot infer one format from the names, because of {file.path} (known: {known}). "
                 "Leave that file out, or give the format, such as fl.Tar()."
             )
     return files, format

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from feedline.errors import StorageError
+from feedline.storage.compression import split_compression
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -66,7 +67,7 @@ def _matches(pattern: str) -> list[str]:
         return [pattern]
     try:
         choices = list(braceexpand(os.path.expanduser(pattern), escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # Braces that do not pair up are part of a name.
         choices = [pattern]
     matches = []
     for choice in choices:
@@ -96,4 +97,13 @@ def _in_folder(folder: str, is_data: Callable[[str], bool]) -> list[str]:
             f"The folder {folder!r} holds no data files. For files in its subfolders, or with other "
             "extensions, give a pattern such as 'folder/**/*.tar'."
         )
+    forms: dict[str, tuple[str, str]] = {}
+    for path in paths:
+        stem, compression = split_compression(path)
+        other, other_compression = forms.setdefault(stem, (path, compression))
+        if compression != other_compression:
+            raise ValueError(
+                f"{other} and {path} look like the same data, which would then come twice. "
+                "Give a pattern that picks the files, such as 'folder/*.tar'."
+            )
     return paths

@@ -2,8 +2,8 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from feedline.storage.paths import File
 
 Integers: TypeAlias = NDArray[np.int64]
+_ReadAt: TypeAlias = Callable[[int, int, int], bytes]
 
 _MAX_GAP = 8192  # Reading this much in vain costs about as much as one more call.
 _SPAN_BITS = 17  # Merged reads stay near 128 kB, which the allocator reuses and the CPU's cache holds.
@@ -29,22 +30,33 @@ def read_ranges(files: Sequence[File], numbers: Integers, offsets: Integers, siz
     gaps = offsets[1:] - ends[:-1]
     regions = offsets >> _SPAN_BITS
     apart = (numbers[1:] != numbers[:-1]) | (gaps < 0) | (gaps > _MAX_GAP) | (regions[1:] != regions[:-1])
-    bounds = np.flatnonzero(np.concatenate(([True], apart, [True])))
+    opens = np.concatenate(([True], apart, [True]))
+    bounds = opens.nonzero()[0]
     firsts, counts = bounds[:-1], bounds[1:] - bounds[:-1]
     span_offsets = offsets[firsts]
     span_sizes = ends[bounds[1:] - 1] - span_offsets
-    spans = _read_spans(files, numbers[firsts].tolist(), span_offsets.tolist(), span_sizes.tolist())
+    places = numbers[firsts].tolist(), span_offsets.tolist(), span_sizes.tolist()
     starts = offsets - span_offsets.repeat(counts)
-    span_of_each = chain.from_iterable(map(repeat, spans, counts.tolist()))
-    # `strict` also runs `spans` to its end, where the last file is checked and closed.
-    cuts = zip(span_of_each, starts.tolist(), (starts + sizes).tolist(), strict=True)
-    return [span[start:end] for span, start, end in cuts]
+
+    def read_with(read_at: _ReadAt) -> list[bytes]:
+        # Each span is read when its first range comes up, and cut while it is still in the CPU's cache.
+        spans, span = _read_spans(read_at, files, *places), b""
+        cuts = zip(opens.tolist(), starts.data, (starts + sizes).data, strict=False)
+        parts = [((span := next(spans)) if is_first else span)[start:end] for is_first, start, end in cuts]
+        next(spans, None)  # Checks and closes the last file.
+        return parts
+
+    if hasattr(os, "pread"):
+        parts = read_with(os.pread)
+        # One pread gives 2 GB at most, and less on some file systems.
+        if sum(map(len, parts)) == sizes.sum():
+            return parts
+    return read_with(_seek_and_read)
 
 
 def _read_spans(
-    files: Sequence[File], numbers: list[int], offsets: list[int], sizes: list[int]
+    read_at: _ReadAt, files: Sequence[File], numbers: list[int], offsets: list[int], sizes: list[int]
 ) -> Iterator[bytes]:
-    read_at = getattr(os, "pread", _seek_and_read)
     first = 0
     while first < len(numbers):
         last = bisect_right(numbers, numbers[first], first)
@@ -52,12 +64,7 @@ def _read_spans(
         try:
             descriptor = os.open(file.path, _READ_FLAGS)
             try:
-                for place in range(first, last):
-                    size = sizes[place]
-                    span = read_at(descriptor, size, offsets[place])
-                    if len(span) < size:  # One call gives 2 GB at most, and less on some file systems.
-                        span = _seek_and_read(descriptor, size, offsets[place])
-                    yield span
+                yield from map(read_at, repeat(descriptor), sizes[first:last], offsets[first:last])
             finally:
                 os.close(descriptor)
         except OSError as error:

@@ -23,14 +23,14 @@ class Block:
 
 
 class Format(Protocol):
-    """A kind of file. Its `repr` keys indexes and states, so it shows every option that changes the records."""
+    """A kind of file. Its `repr` keys indexes and states, so it shows each option that changes records."""
 
     @property
     def extensions(self) -> tuple[str, ...]:
         """How its files' names end, in lower case and without compression: `(".tar",)`."""
 
     def scan(self, file: File, offset: int) -> Iterator[Block]:
-        """Streams from 0 or from one of a block's `ends`, in blocks that are bounded in bytes and not empty."""
+        """Streams from 0 or from one of a block's `ends`, in blocks of bounded bytes, never empty."""
 
     def index(self, file: File) -> FileIndex:
         """Finds the records of an uncompressed file. The result is cached."""
@@ -87,13 +87,14 @@ class Records:
         """Reads records in any order. A record that is asked for twice gives two separate samples."""
         if not len(indices):
             return []
-        order = indices.argsort(kind="stable")
+        order = indices.argsort()
         records = indices[order]
         if records[0] < 0 or records[-1] >= len(self):
             raise IndexError(f"Records {records[0]} to {records[-1]} were asked for, out of {len(self)}.")
         samples = np.empty(len(indices), dtype=object)
         samples[order] = np.fromiter(self.format.read(self._index, records), object, len(indices))
-        return list(samples.tolist())
+        in_order: list[Any] = samples.tolist()
+        return in_order
 
     def name(self, index: int) -> str:
         """Names a record in an error message, without reading its file."""

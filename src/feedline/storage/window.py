@@ -10,7 +10,7 @@ _SALVAGE_STEP = 512
 
 
 class Window:
-    """Bytes `start` to `end` of a file, decompressed, held at the front of `buffer`. It only moves forward."""
+    """Bytes `start` to `end` of a file, decompressed, at the front of `buffer`. It only moves forward."""
 
     def __init__(self, file: File) -> None:
         self.file = file

@@ -6,19 +6,17 @@ Rare forms (long names, unusual numbers) are mended one header at a time.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import StorageError
+from feedline.formats.tar.names import Rows, heads, strings
 from feedline.storage.ranges import Integers
 from feedline.storage.window import Window
 
-Rows: TypeAlias = NDArray[np.uint8]
-
 BLOCK = 512
-WINDOW_BYTES = 1 << 20
+WINDOW_BYTES = 3 << 19
 _PEEK_BYTES = 1 << 14
 _MAX_EXTENSION_BYTES = 1 << 24
 _MAX_NAME_BYTES = 4096
@@ -27,6 +25,9 @@ _MAX_SIZE = 1 << 60
 _NAME_BYTES = 100
 _SIZE, _CHECKSUM, _TYPE, _MAGIC, _PREFIX = slice(124, 136), slice(148, 156), 156, slice(257, 263), 345
 _OCTAL_PLACES = 8 ** np.arange(10, -1, -1, dtype=np.int64)
+# The checksum counts its own field as spaces. In the usual form (six digits, a zero and a space), the sum
+# of the header as it stands is larger by the sum of those digits, plus 64.
+_CHECKSUM_PLACES = _OCTAL_PLACES[5:] + 1
 
 FILE, LINK, OTHER, _EXTENSION, _UNSUPPORTED = range(5)
 _KINDS = np.full(256, FILE, dtype=np.uint8)  # POSIX has unknown types read as files.
@@ -46,7 +47,7 @@ _SPARSE = "a sparse or multi-volume member, which is not supported. Write the ar
 class Entries:
     """Entries that follow each other. Only the last one's data can reach beyond the window."""
 
-    names: Rows  # Padded with at least one zero.
+    names: Rows
     kinds: NDArray[np.uint8]
     offsets: Integers
     sizes: Integers
@@ -61,15 +62,13 @@ def walk(window: Window, position: int, reads_data: bool) -> Iterator[Entries]:
     size = WINDOW_BYTES
     finished = False
     while True:
-        if position + size // 2 > window.end or not finished:
-            window.move(position, size)
-        start, held = position, window.end - position
-        blocks = np.ndarray((held // BLOCK, BLOCK), np.uint8, window.buffer, start - window.start)
+        start, held = position, window.move(position, size)
+        blocks = np.ndarray((held // BLOCK, BLOCK), np.uint8, window.buffer)
         if not len(blocks):
+            if not finished or any(window.buffer[:held]):
+                raise cut_short(window)
             window.check_end()
-            if finished and not any(window.buffer[start - window.start : window.end - window.start]):
-                return
-            raise cut_short(window)
+            return
         if not blocks[0, 0] and not blocks[0].any():
             # Zeros end an archive, but `cat` may have put another one after it.
             used = blocks.any(axis=1)
@@ -83,9 +82,9 @@ def walk(window: Window, position: int, reads_data: bool) -> Iterator[Entries]:
             raise StorageError(f"{window.file.path} has, at byte {position}, {fault}")
         if position > start:
             # Between large members, the headers alone are worth reading.
-            sparse = not reads_data and entries is not None and position - start > len(entries.sizes) << 17
-            size = _PEEK_BYTES if sparse else WINDOW_BYTES
-        elif held < size and not finished:
+            far_apart = not reads_data and entries is not None and position - start > len(entries.sizes) << 17
+            size = _PEEK_BYTES if far_apart else WINDOW_BYTES
+        elif held < size:
             raise cut_short(window)
         elif size < _MAX_EXTENSION_BYTES:
             size *= 2
@@ -109,9 +108,9 @@ def _parse(blocks: Rows, start: int) -> tuple[Entries | None, int, str]:
     offsets = (places + 1) * BLOCK
     count, fault = _first_fault(headers, sizes, kinds)
     # An extension header waits for the next window unless the entry that it describes is here too.
-    rows = np.flatnonzero(kinds[:count] != _EXTENSION)
+    rows = (kinds[:count] != _EXTENSION).nonzero()[0]
     long_names: dict[int, bytes] = {}
-    extensions = np.flatnonzero(kinds[: rows[-1] if len(rows) else 0] == _EXTENSION)
+    extensions = (kinds[: rows[-1] if len(rows) else 0] == _EXTENSION).nonzero()[0]
     for row in _that_matter(blocks, headers, places, sizes, extensions):
         entry = int(rows.searchsorted(row))
         if entry == len(rows):
@@ -120,6 +119,7 @@ def _parse(blocks: Rows, start: int) -> tuple[Entries | None, int, str]:
         name, size, problem = _extension(headers[row, _TYPE], data)
         if problem:
             rows, fault = rows[:entry], problem
+            long_names.pop(entry, None)
             break
         if name:
             long_names[entry] = name
@@ -136,10 +136,10 @@ def _chain(blocks: Rows) -> tuple[Integers, Rows, Integers]:
     """Finds the headers that the sizes lead to from block 0: their block numbers, bytes and sizes."""
     # Blocks with the first one's magic are only candidates, since a member may hold a tar itself.
     magics = blocks[:, _MAGIC.start : _MAGIC.start + 4].view(np.uint32)[:, 0]
-    places = np.flatnonzero(magics == magics[0])
+    places = (magics == magics[0]).nonzero()[0]
     headers = blocks.take(places, axis=0)
     sizes = _sizes(headers)
-    following = places + 1 + (padded(sizes) >> 9)
+    following = places + 1 + padded(sizes) // BLOCK
     if (following[:-1] == places[1:]).all():
         return places, headers, sizes
     row_at = dict(zip(places.tolist(), range(len(places)), strict=True))
@@ -156,7 +156,7 @@ def _sizes(headers: Rows) -> Integers:
     sizes: Integers = (digits[:, :11] & 7) @ _OCTAL_PLACES
     # The usual form is eleven octal digits and a terminator.
     unusual = (digits[:, 0] != ord("0")) | (digits[:, 10] < ord("0")) | (digits[:, 11] > ord(" "))
-    for row in np.flatnonzero(unusual).tolist():
+    for row in unusual.nonzero()[0].tolist():
         sizes[row] = _number(digits[row].tobytes())
     sizes *= _HAS_DATA.take(headers[:, _TYPE])
     return sizes
@@ -174,19 +174,23 @@ def _number(field: bytes) -> int:
 
 def _first_fault(headers: Rows, sizes: Integers, kinds: NDArray[np.uint8]) -> tuple[int, str]:
     """Counts the headers before the first that cannot be used, and says what is wrong with that one."""
-    stated = headers[:, _CHECKSUM]
-    # The checksum counts its own field as spaces.
-    sums = np.einsum("ij->i", headers, dtype=np.uint32) - np.einsum("ij->i", stated, dtype=np.uint32) + 256
-    suspect = (sums != (stated[:, :6] & 7) @ _OCTAL_PLACES[5:]) | (sizes < 0) | (kinds == _UNSUPPORTED)
-    for row in np.flatnonzero(suspect).tolist():
-        if not headers[row].any():
+    stated = (headers[:, _CHECKSUM][:, :6] & 7) @ _CHECKSUM_PLACES + 64
+    suspect = (headers.sum(axis=1, dtype=np.uint16) != stated) | (sizes < 0) | (kinds == _UNSUPPORTED)
+    for row in suspect.nonzero()[0].tolist():
+        header = headers[row].tobytes()
+        if header == bytes(BLOCK):
             return row, ""  # The end of an archive whose headers have no magic.
-        signed_sum = int(sums[row]) - 256 * np.count_nonzero(headers[row] > 127)  # Old tars summed like this.
-        if _number(stated[row].tobytes()) not in (sums[row], signed_sum) or sizes[row] < 0:
+        if sizes[row] < 0 or not _checksum_holds(header):
             return row, f"a header with a bad checksum or size: it is damaged, or not a plain tar. {_DAMAGED}"
         if kinds[row] == _UNSUPPORTED:
             return row, _SPARSE
     return len(headers), ""
+
+
+def _checksum_holds(header: bytes) -> bool:
+    stated = _number(header[_CHECKSUM])
+    summed = header[: _CHECKSUM.start] + b" " * 8 + header[_CHECKSUM.stop :]
+    return stated == sum(summed) or stated == sum(memoryview(summed).cast("b"))  # Old tars sum signed bytes.
 
 
 def _that_matter(blocks: Rows, headers: Rows, places: Integers, sizes: Integers, rows: Integers) -> list[int]:
@@ -219,19 +223,18 @@ def _extension(type_flag: int, data: bytes) -> tuple[bytes | None, int | None, s
 
 
 def _names(headers: Rows, rows: Integers, long_names: dict[int, bytes]) -> Rows:
-    names = headers[rows, : _NAME_BYTES + 1]
+    names: Rows = headers[rows, : _NAME_BYTES + 1]
     names[:, _NAME_BYTES] = 0
     lengths = (names == 0).argmax(axis=1)
-    for entry in np.flatnonzero(headers[rows, _PREFIX]).tolist():
+    for entry in headers[:, _PREFIX][rows].nonzero()[0].tolist():
         header = headers[rows[entry]].tobytes()
         if header[_MAGIC] == b"ustar\0":  # GNU headers keep times in the same place.
             prefix = header[_PREFIX:500].split(b"\0")[0]
             long_names.setdefault(entry, prefix + b"/" + header[: lengths[entry]])
-    width = int(lengths.max()) + 1
-    names = names[:, :width] * (np.arange(width, dtype=np.uint8) < lengths.astype(np.uint8)[:, None])
+    names = heads(names[:, : lengths.max() + 1], lengths)
     if long_names:
-        width = max(width, max(map(len, long_names.values())) + 1)
-        strings = names.view(f"S{names.shape[1]}").astype(f"S{width}")
-        strings[list(long_names), 0] = list(long_names.values())
-        names = strings.view(np.uint8)
+        width = max(names.shape[1], max(map(len, long_names.values())) + 1)
+        widened = strings(names).astype(f"S{width}")
+        widened[list(long_names)] = list(long_names.values())
+        names = widened.view(np.uint8).reshape(-1, width)
     return names

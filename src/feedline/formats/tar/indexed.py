@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.formats.tar.members import KEY, find_members, to_text, too_large, twice
+from feedline.formats.tar.members import KEY, find_members, too_large, twice
+from feedline.formats.tar.names import to_text
 from feedline.storage.index import FileIndex, Index
 from feedline.storage.paths import File
 from feedline.storage.ranges import Integers, read_ranges
@@ -31,9 +32,9 @@ def build(file: File, fields: Collection[str] | None) -> FileIndex:
     members = np.concatenate(parts)
     members = members[members[:, 0].argsort(kind="stable")]
 
-    pairs = np.sort(
-        np.concatenate([members[:, 0] * len(labels) + members[:, 3], np.arange(len(keys)) * len(labels)])
-    )
+    # Label 0 stands for the key itself, which no member may replace.
+    pairs = np.append(members[:, 0] * len(labels) + members[:, 3], np.arange(len(keys)) * len(labels))
+    pairs.sort()
     if len(repeated := pairs[1:][pairs[1:] == pairs[:-1]]):
         sample, label = divmod(repeated[0], len(labels))
         raise twice(file, list(keys)[sample], list(labels)[label])
@@ -79,4 +80,5 @@ def _keys(index: Index, numbers: Integers, rows: Integers) -> list[str]:
 def _ranges(starts: Integers, counts: Integers) -> Integers:
     """`range(starts[i], starts[i] + counts[i])` for each `i`, joined."""
     ends = counts.cumsum()
-    return (starts - (ends - counts)).repeat(counts) + np.arange(ends[-1])
+    places: Integers = (starts - (ends - counts)).repeat(counts) + np.arange(ends[-1])
+    return places

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import StorageError
-from feedline.formats.tar.headers import LINK, OTHER, Entries, Rows, padded, walk
+from feedline.formats.tar.headers import LINK, OTHER, Entries, padded, walk
+from feedline.formats.tar.names import Strings, heads, shared_texts, strings, tails, to_text
 from feedline.storage.paths import File
 from feedline.storage.ranges import Integers
 from feedline.storage.window import Window
@@ -26,10 +27,6 @@ class Members:
     fields: list[str]
     offsets: Integers
     sizes: Integers
-
-
-def to_text(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
 
 
 def twice(file: File, key: str, field: str) -> StorageError:
@@ -69,52 +66,34 @@ def find_members(
         taken[row] = False
         upto = slice(row + 1)
         yield _group(keys[upto], fields[upto], offsets[upto], sizes[upto], taken[upto])
+        key = to_text(keys[row])
         if entries.kinds[rows[row]] != LINK:
-            raise too_large(window.file, to_text(keys[row]), fields[row], sizes[row])
+            raise too_large(window.file, key, fields[row], sizes[row])
         raise StorageError(
-            f"{window.file.path} has a link, not data, as field {fields[row]!r} of key {to_text(keys[row])!r}. "
+            f"{window.file.path} has a link, not data, as field {fields[row]!r} of key {key!r}. "
             "Write the archive again with tar --dereference --hard-dereference."
         )
 
 
-def _split_names(entries: Entries) -> tuple[Integers, NDArray[np.bytes_], list[str]]:
+def _split_names(entries: Entries) -> tuple[Integers, Strings, list[str]]:
     """Gives the entries that belong to samples, with their keys and fields."""
     names = entries.names
-    width = names.shape[1]
-    while (dotted := _strings(names).astype("S2") == b"./").any():
-        names = _tails(names, 2 * dotted)
-    columns = np.arange(width, dtype=np.int16)
-    bases = np.strings.rfind(_strings(names), b"/") + 1
-    dots = np.strings.find(_strings(names), b".", bases)
-    fields = _strings(_tails(names, dots + 1))
-    rows = np.flatnonzero((dots > bases) & (entries.kinds != OTHER) & (fields != b""))
-    keys = _strings(names * (columns < dots.astype(np.int16)[:, None]))
-    raw_fields = fields[rows].tolist()
-    texts = {field: to_text(field) for field in set(raw_fields)}
-    return rows, keys[rows], list(map(texts.__getitem__, raw_fields))
-
-
-def _strings(names: Rows) -> NDArray[np.bytes_]:
-    return names.view(f"S{names.shape[1]}")[:, 0]
-
-
-def _tails(names: Rows, starts: Integers) -> Rows:
-    """Drops the first `starts[i]` bytes of each name."""
-    count, width = names.shape
-    spaced = np.zeros((count, 2 * width), dtype=np.uint8)
-    spaced[:, :width] = names
-    from_any_byte = np.ndarray((spaced.size - width + 1,), f"S{width}", spaced, strides=(1,))
-    tails = from_any_byte[np.arange(0, spaced.size, 2 * width) + starts]
-    return tails.view(np.uint8).reshape(count, width)
+    while b"./" in names.tobytes() and (dotted := np.strings.startswith(strings(names), b"./")).any():
+        names = tails(names, 2 * dotted)
+    bases = np.strings.rfind(strings(names), b"/") + 1 if b"/" in names.tobytes() else 0
+    dots = np.strings.find(strings(names), b".", bases)
+    fields = tails(names, dots + 1)
+    rows = ((dots > bases) & (entries.kinds != OTHER) & (fields[:, 0] != 0)).nonzero()[0]
+    return rows, strings(heads(names, dots)).take(rows), shared_texts(strings(fields).take(rows))
 
 
 def _group(
-    keys: NDArray[np.bytes_], fields: list[str], offsets: Integers, sizes: Integers, taken: NDArray[np.bool_]
+    keys: Strings, fields: list[str], offsets: Integers, sizes: Integers, taken: NDArray[np.bool_]
 ) -> Members:
     is_last = np.ones(len(keys), dtype=bool)
     is_last[:-1] = keys[1:] != keys[:-1]
     runs = is_last.cumsum() - is_last
-    texts = to_text(b"\0".join(keys[is_last].tolist())).split("\0")
+    texts = to_text(b"\0".join(keys.compress(is_last).tolist())).split("\0")
     ends = (offsets + padded(sizes))[is_last]
     if taken.all():
         return Members(texts, ends, runs, fields, offsets, sizes)

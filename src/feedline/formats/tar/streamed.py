@@ -14,7 +14,7 @@ from feedline.storage.window import Window
 
 # A sample waits until this much more has been read, in case its key comes back with another field.
 _LOOKAHEAD_BYTES = 1 << 18
-REMEMBERED_KEYS = 4096
+REMEMBERED_KEYS = 1024
 
 
 def scan(file: File, offset: int, fields: Collection[str] | None, limit: int) -> Iterator[Block]:
@@ -55,7 +55,7 @@ class _Pending:
         good_runs = len(samples) if returning is None else returning + continued
         buffer = window.buffer
         starts = members.offsets - window.start
-        cuts = members.runs.tolist(), members.fields, starts.tolist(), (starts + members.sizes).tolist()
+        cuts = members.runs.data, members.fields, starts.data, (starts + members.sizes).data
         for run, field, start, end in zip(*cuts, strict=True):
             sample = samples[run]
             if field in sample and run < good_runs:
