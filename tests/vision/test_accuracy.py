@@ -7,8 +7,9 @@ import pytest
 from PIL import Image
 from vision.pictures import colour_bars, dither, encode, fine_stripes, noise, photo, pillow_rgb, text
 
-from feedline.vision import LoadImage, resize
+from feedline.vision import LoadImage, load_image, resize
 from feedline.vision.geometry import CROP_DRAWS, random_crop
+from feedline.vision.scratch import Scratch
 
 SETTINGS = [
     {"size": 224, "crop": "random", "flip": True},
@@ -83,6 +84,7 @@ def test_twelve_megapixels():
 def test_without_the_simd_library(monkeypatch):
     pillow_only = dataclasses.replace(resize.libraries(), simd_resize=None)
     monkeypatch.setattr(resize, "libraries", lambda: pillow_only)
+    monkeypatch.setattr(load_image, "scratch", Scratch())
     assert_accurate(encode(noise(375, 501)))
 
 

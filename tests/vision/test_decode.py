@@ -141,9 +141,3 @@ def test_only_bytes_are_taken():
     for wrong in ["photo.jpg", io.BytesIO(JPEG), np.zeros((2, 2, 3))]:
         with pytest.raises(TypeError, match="bytes of an image"):
             decode_image(wrong)
-
-
-def test_a_canvas_does_not_stay_huge():
-    canvas = Canvas()
-    canvas.reserve((10_000, 10_000))
-    assert canvas.reserve((10, 10)).base.nbytes < 1000

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 from vision.pictures import encode, noise
 
 from feedline.vision import LoadImage, decode_image
 from feedline.vision.libraries import libraries
+from feedline.vision.scratch import scratch
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 JPEG = encode(noise(45, 67))
@@ -80,6 +82,13 @@ def test_results_do_not_depend_on_chunks_or_threads():
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(run, [1, 3, 8, 24]):
             np.testing.assert_array_equal(result, run(1))
+
+
+def test_scratch_memory_does_not_stay_huge():
+    TRAIN({"jpg": JPEG}, np.random.default_rng(0))
+    assert scratch.canvas.nbytes > 0
+    LoadImage(size=8)(encode(Image.new("L", (4200, 4200))))
+    assert scratch.canvas.nbytes == 0
 
 
 def test_is_a_plain_value():

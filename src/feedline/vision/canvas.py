@@ -10,7 +10,6 @@ from feedline.vision.libraries import libraries
 
 Pixels = NDArray[np.uint8]
 
-_MAX_KEPT_BYTES = 64 << 20
 # Into rows aligned to 32 bytes libjpeg-turbo writes past the CPU's cache, and we read them next.
 _MISALIGNMENT = 4
 
@@ -22,13 +21,17 @@ class Canvas:
         self._memory: Pixels = np.empty(0, np.uint8)
         self._height = self._stride = 0
 
+    @property
+    def nbytes(self) -> int:
+        return self._memory.size
+
     def reserve(self, size: Size) -> Pixels:
         """Replaces the image with an uninitialised one, and returns it as height x width x 4."""
         height, width = size
         self._height, self._stride = height, width * 4
         # The spare row is for `view` and `words`, which reach past the last pixel.
         needed = (height + 1) * self._stride
-        if not needed <= self._memory.size <= max(needed, _MAX_KEPT_BYTES):
+        if needed > self.nbytes:
             self._memory = np.empty(_MISALIGNMENT + needed, np.uint8)[_MISALIGNMENT:]
         return np.ndarray((height, width, 4), np.uint8, self._memory)
 

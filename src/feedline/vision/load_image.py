@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline.vision import arguments
-from feedline.vision.canvas import Canvas
 from feedline.vision.decode import EncodedImage
 from feedline.vision.geometry import CROP_DRAWS, Region, Size, center_crop, random_crop
 from feedline.vision.libraries import libraries
-from feedline.vision.output import Writer
-from feedline.vision.resize import Resizer
+from feedline.vision.output import Style, Writer
+from feedline.vision.scratch import scratch
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
@@ -80,7 +79,7 @@ class LoadImage:
         return self.for_chunk(1, np.empty)(sample, rng)
 
     def for_chunk(self, count: int, allocate: Allocate) -> Callable[..., Any]:
-        """A function for `count` samples in one thread. With a `size`, call i fills row i of one array."""
+        """A function for `count` samples. With a `size`, call i fills row i of one array."""
         return _ChunkLoader(self, count, allocate)
 
 
@@ -110,18 +109,16 @@ def _check_settings(load: Any) -> None:
 
 
 class _ChunkLoader:
-    """A LoadImage at work on one chunk. It owns the scratch memory, which goes when the chunk is done."""
+    """A LoadImage at work on one chunk."""
 
     def __init__(self, load: Any, count: int, allocate: Allocate) -> None:
         self._load = load
         self._is_random = load.flip or load.crop == "random"
         self._dtype = load.dtype or ("float32" if load.mean or load.std else "uint8")
-        self._canvas = Canvas()
+        self._style = Style(load.mean or (0.0,) * 3, load.std or (1.0,) * 3, load.layout == "HWC")
         self._rows: Iterator[NDArray[Any]] = iter(())
         if load.size:
-            self._resize = Resizer(load.size)
-            self._write = self._writer(self._resize.result)
-            self._rows = iter(allocate((count, *self._write.shape), self._dtype))
+            self._rows = iter(allocate((count, *self._style.shape(load.size)), self._dtype))
 
     def __call__(self, sample: Any, rng: np.random.Generator | None = None) -> Any:
         out = next(self._rows, None)  # taken first, so that a sample that fails uses up its row
@@ -144,17 +141,21 @@ class _ChunkLoader:
     def _pixels(self, data: bytes, rng: np.random.Generator | None, out: NDArray[Any] | None) -> NDArray[Any]:
         draws = self._draw(rng)
         image = EncodedImage(data)
-        if self._load.size:
-            region = self._region(image.size, draws)
-            image.decode(self._canvas, region.top + region.height)
-            self._resize(self._canvas, region)
-            write = self._write
-        else:
-            image.decode(self._canvas)
-            write = self._writer(self._canvas)
+        size, canvas = self._load.size, scratch.canvas
         if out is None:
-            out = np.empty(write.shape, self._dtype)
-        write(out, self._load.flip and draws[CROP_DRAWS] < 0.5)
+            out = np.empty(self._style.shape(size or image.size), self._dtype)
+        try:
+            if size:
+                resize, write = scratch.resizer_and_writer(size, self._style)
+                region = self._region(image.size, draws)
+                image.decode(canvas, region.top + region.height)
+                resize(canvas, region)
+            else:
+                image.decode(canvas)
+                write = Writer(canvas, self._style)
+            write(out, self._load.flip and draws[CROP_DRAWS] < 0.5)
+        finally:
+            scratch.trim()
         return out
 
     def _draw(self, rng: np.random.Generator | None) -> list[float]:
@@ -176,7 +177,3 @@ class _ChunkLoader:
         if load.crop == "center":
             return center_crop(size, load.size, load.resize)
         return Region(0, 0, *size)
-
-    def _writer(self, source: Canvas) -> Writer:
-        load = self._load
-        return Writer(source, load.mean or (0.0,) * 3, load.std or (1.0,) * 3, load.layout == "HWC")

@@ -1,19 +1,30 @@
 """The last step: flip, reorder, convert and normalise pixels into the caller's array."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.vision.canvas import Canvas
+from feedline.vision.geometry import Size
+
+
+class Style(NamedTuple):
+    """How pixels are laid out, and how they are normalised if the output holds floats."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    channels_last: bool
+
+    def shape(self, size: Size) -> tuple[int, ...]:
+        return (*size, 3) if self.channels_last else (3, *size)
 
 
 class Writer:
     """Writes out whatever is on one canvas, whose size must not change."""
 
-    def __init__(
-        self, source: Canvas, mean: tuple[float, ...], std: tuple[float, ...], channels_last: bool
-    ) -> None:
+    def __init__(self, source: Canvas, style: Style) -> None:
+        mean, std, channels_last = style
         self._words = source.words()
         _, height, width = self._words.shape
         mirror = Canvas()
@@ -21,7 +32,6 @@ class Writer:
         self._mirrored_words = mirror.words()
         self._planes = np.empty((3, height, width), np.uint8)
         self._channels_last = channels_last
-        self.shape = (height, width, 3) if channels_last else (3, height, width)
         gain, offset = 1 / (255 * np.array(std)), -np.array(mean) / std
         self._half_floats = (np.arange(256) * gain[:, None] + offset[:, None]).astype(np.float16)
         # Shaped so that NumPy's innermost loop is a row or a plane, and not three channels.
