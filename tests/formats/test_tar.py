@@ -275,3 +275,10 @@ def test_same_samples_as_tarfile_from_every_offset(tmp_path_factory, contents, f
                 row for b in scan(file, tar, offset) for row in zip(b.samples, b.keys, b.ends, strict=True)
             ]
             assert rest == list(zip(expected, contents, ends, strict=True))[done:]
+
+
+@pytest.mark.parametrize(("block", "cause"), [(1, "damaged PAX header"), (3, "zeros in place of a header")])
+def test_case_36_a_zeroed_block(tmp_path, any_window, block, cause):
+    data = bytearray(tar_bytes([("é.a", b""), ("1.a", b""), ("2.a", b"")]))
+    data[512 * block : 512 * (block + 1)] = bytes(512)
+    assert cause in until_fault(write(tmp_path / "x.tar", data))[1]

@@ -72,14 +72,17 @@ def walk(window: Window, position: int, reads_data: bool) -> Iterator[Entries]:
         if not blocks[0, 0] and not blocks[0].any():
             # Zeros end an archive, but `cat` may have put another one after it.
             used = blocks.any(axis=1)
-            position += BLOCK * (int(used.argmax()) if used.any() else len(blocks))
+            zeros = int(used.argmax()) if used.any() else len(blocks)
+            if zeros == 1 < len(blocks) and not finished:
+                raise _fault(window, start, f"zeros in place of a header. {_DAMAGED}")
+            position += BLOCK * zeros
             finished = True
             continue
         entries, position, fault = _parse(blocks, start)
         if entries is not None:
             yield entries
         if fault:
-            raise StorageError(f"{window.file.path} has, at byte {position}, {fault}")
+            raise _fault(window, position, fault)
         if position > start:
             # Between large members, the headers alone are worth reading.
             far_apart = not reads_data and entries is not None and position - start > len(entries.sizes) << 17
@@ -89,8 +92,12 @@ def walk(window: Window, position: int, reads_data: bool) -> Iterator[Entries]:
         elif size < _MAX_EXTENSION_BYTES:
             size *= 2
         else:
-            raise StorageError(f"{window.file.path} has, at byte {start}, an oversized header. {_DAMAGED}")
+            raise _fault(window, start, f"an oversized header. {_DAMAGED}")
         finished = False
+
+
+def _fault(window: Window, position: int, what: str) -> StorageError:
+    return StorageError(f"{window.file.path} has, at byte {position}, {what}")
 
 
 def cut_short(window: Window) -> StorageError:
@@ -195,11 +202,16 @@ def _checksum_holds(header: bytes) -> bool:
 
 def _that_matter(blocks: Rows, headers: Rows, places: Integers, sizes: Integers, rows: Integers) -> list[int]:
     """Many writers give every member a PAX header that holds only times. One search rules them all out."""
-    if len(rows) and (longest := sizes[rows].max()) <= BLOCK and (headers[rows, _TYPE] == ord("x")).all():
-        text = blocks[places[rows] + 1, :longest].tobytes()
-        if b"h=" not in text and b"z" not in text:  # As in "path=", "size=" and "GNU.sparse.realsize=".
-            return []
-    return list(rows.tolist())
+    if not len(rows):
+        return []
+    lengths = sizes[rows]
+    texts = blocks[places[rows] + 1, : max(1, lengths.max())]
+    last_bytes = texts[np.arange(len(rows)), np.minimum(lengths, BLOCK) - 1]
+    matters = (headers[:, _TYPE][rows] != ord("x")) | (lengths > BLOCK) | (last_bytes != ord("\n"))
+    for mark in (b"h=", b"z"):  # As in "path=", "size=" and "GNU.sparse.realsize=".
+        if mark in texts.tobytes():
+            matters |= np.strings.find(strings(texts), mark) >= 0
+    return list(rows[matters].tolist())
 
 
 def _extension(type_flag: int, data: bytes) -> tuple[bytes | None, int | None, str]:
@@ -212,7 +224,7 @@ def _extension(type_flag: int, data: bytes) -> tuple[bytes | None, int | None, s
         while (match := _PAX_RECORD.match(data, position)) and position + int(match[1]) > match.end():
             position += int(match[1])
             records[match[2]] = data[match.end() : position - 1]
-        if position != len(data.rstrip(b"\0")):
+        if position != len(data):
             return None, None, f"a damaged PAX header. {_DAMAGED}"
     if b"GNU.sparse.size" in records or b"GNU.sparse.realsize" in records:
         return None, None, _SPARSE
