@@ -15,7 +15,7 @@ Integers: TypeAlias = NDArray[np.int64]
 _ReadAt: TypeAlias = Callable[[int, int, int], bytes]
 
 _MAX_GAP = 8192  # Reading this much in vain costs about as much as one more call.
-_SPAN_BITS = 17  # Merged reads stay near 128 kB, which the allocator reuses and the CPU's cache holds.
+_SPAN_BITS = 18  # Merged reads stay near 256 kB, which the allocator reuses and the CPU's cache holds.
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
