@@ -1,4 +1,5 @@
 import pytest
+from helpers import SETTINGS
 
 
 @pytest.fixture(autouse=True)
@@ -7,3 +8,16 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("FEEDLINE_CACHE", str(folder))
     return folder
+
+
+@pytest.fixture(params=list(SETTINGS))
+def settings(request):
+    """Each way to run a loader. Under `auto`, the count of workers is a default too."""
+    return SETTINGS[request.param] or {"method": "auto"}
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def platform(request, monkeypatch):
+    """Also forces the path that macOS and Windows take."""
+    monkeypatch.setenv("FEEDLINE_PORTABLE", str(int(request.param == "portable")))
+    return request.param

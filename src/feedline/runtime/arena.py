@@ -1,0 +1,94 @@
+"""Reused memory for large arrays. Fresh pages cost more than filling them does."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+SMALLEST = 128 * 1024  # below this, malloc reuses memory by itself
+_IDLE_ALLOCATIONS = 64
+
+
+@dataclass(eq=False)
+class Segment:
+    address: int
+    size: int
+    owner: object  # frees the memory when it is collected
+    number: int = 0
+    last_used: int = 0
+
+
+class Lease:
+    """The base of every array over a segment. It ends, and the segment may be reused, with the last view."""
+
+    def __init__(self, segment: Segment, release: Callable[[], object]) -> None:
+        self.segment, self._release = segment, release
+        self.__array_interface__ = {
+            "data": (segment.address, False),
+            "shape": (segment.size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def __del__(self) -> None:
+        self._release()
+
+
+def lease_behind(array: Any) -> Lease | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, Lease) else None
+
+
+def private_segment(size: int) -> Segment:
+    memory = np.empty(size + 64, np.uint8)
+    return Segment(memory.ctypes.data + -memory.ctypes.data % 64, size, memory)
+
+
+class Arena:
+    def __init__(
+        self,
+        spare_bytes: int,
+        create: Callable[[int], Segment] = private_segment,
+        on_drop: Callable[[Segment], object] = lambda segment: None,
+    ) -> None:
+        self._spare_bytes, self._create, self._on_drop = spare_bytes, create, on_drop
+        self._returned: deque[Segment] = deque()  # leases end on any thread, even inside the lock
+        self._spare: list[Segment] = []  # oldest first
+        self._allocations = 0
+        self._lock = threading.Lock()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < SMALLEST:
+            return np.empty(shape, dtype)
+        step = 1 << (size.bit_length() - 3)  # four sizes to each doubling, so that near sizes share segments
+        with self._lock:
+            segment = self._take(-(-size // step) * step)
+        lease = Lease(segment, lambda: self._returned.append(segment))
+        return np.asarray(lease)[:size].view(dtype).reshape(shape)
+
+    def close(self) -> None:
+        """Frees what is spare. Arrays still in use keep their own segment only, and free it when they go."""
+        with self._lock:
+            self._returned, self._spare = deque(maxlen=0), []
+
+    def _take(self, size: int) -> Segment:
+        self._allocations += 1
+        spare = self._spare
+        while self._returned:
+            spare.append(self._returned.popleft())
+            spare[-1].last_used = self._allocations
+        fit = next((segment for segment in reversed(spare) if segment.size == size), None)
+        if fit:
+            spare.remove(fit)
+        excess = 0 if fit else sum(segment.size for segment in spare) - self._spare_bytes
+        while spare and (excess > 0 or spare[0].last_used < self._allocations - _IDLE_ALLOCATIONS):
+            excess -= spare[0].size
+            self._on_drop(spare.pop(0))
+        return fit or self._create(size)

@@ -1,0 +1,175 @@
+"""What travels between processes. Ops and the user's own classes go once, and by number after that."""
+
+import io
+import itertools
+import marshal
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+from tblib import pickling_support
+
+from feedline.extras import require
+from feedline.stages.chunks import Op
+
+BufferCallback = Callable[[pickle.PickleBuffer], bool]
+
+_by_number: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_counter = itertools.count()
+_lock = threading.Lock()
+
+
+def known(number: int) -> Any:
+    return _by_number[number]
+
+
+def remember(number: int, thing: Any) -> None:
+    _by_number[number], _numbers[thing] = thing, number
+
+
+def _number(thing: Any) -> int:
+    with _lock:
+        if thing not in _numbers:
+            remember(next(_counter), thing)
+        return _numbers[thing]
+
+
+def _is_local_class(thing: Any) -> bool:
+    """Whether a fresh interpreter cannot import it. Sent back by value, it would overwrite the original."""
+    return isinstance(thing, type) and (thing.__module__ == "__main__" or "<locals>" in thing.__qualname__)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, on_buffer: BufferCallback | None) -> None:
+        self.out = io.BytesIO()
+        self.mentioned: dict[int, Any] = {}
+        super().__init__(self.out, protocol=5, buffer_callback=on_buffer)
+
+    def reducer_override(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind is np.ndarray:
+            return NotImplemented
+        if kind is CodeType:  # cloudpickle would drop the file's name, and with it the source in tracebacks
+            return marshal.loads, (marshal.dumps(thing),)
+        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+            try:  # torch's own way copies all of the storage behind a view, through a zip file
+                return _tensor, (thing.numpy(),)
+            except (TypeError, RuntimeError):
+                return NotImplemented
+        # `from random import randint` must reach the worker's generator, not a copy of ours.
+        if kind is random.Random and thing is _python_generator():
+            return _python_generator, ()
+        if kind.__name__ == "RandomState" and thing is _numpy_generator():
+            return _numpy_generator, ()
+        return super().reducer_override(thing)
+
+
+class _MessagePickler(_Pickler):
+    may_define = False
+
+    def reducer_override(self, thing: Any) -> Any:
+        if (isinstance(thing, Op) or _is_local_class(thing)) and (self.may_define or thing in _numbers):
+            number = _number(thing)
+            self.mentioned[number] = thing
+            return known, (number,)
+        return super().reducer_override(thing)
+
+
+class _DefinitionPickler(_Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if _is_local_class(thing):
+            self.mentioned[_number(thing)] = thing
+        if type(thing) in (np.ndarray, np.memmap) and (reopening := _as_view_of_file(thing)):
+            return reopening
+        return super().reducer_override(thing)
+
+
+def dump_request(request: Any) -> tuple[bytes, dict[int, Any]]:
+    """The pickle, and by their numbers the things that a worker must know to load it."""
+    pickler = _MessagePickler(None)
+    pickler.may_define = True
+    pickler.dump(request)
+    return pickler.out.getvalue(), pickler.mentioned
+
+
+def dump_reply(reply: Any, on_buffer: BufferCallback | None = None) -> bytes:
+    pickler = _MessagePickler(on_buffer)
+    pickler.dump(reply)
+    return pickler.out.getvalue()
+
+
+def dump_definition(number: int, thing: Any, on_buffer: BufferCallback | None) -> bytes:
+    pickler = _DefinitionPickler(on_buffer)
+    pickler.dump(thing)
+    pickler.dump({**pickler.mentioned, number: thing})  # the same pickler, so these are only references
+    return pickler.out.getvalue()
+
+
+def load_definition(data: bytes, buffers: list[NDArray[Any]]) -> dict[int, Any]:
+    """The caller must keep the result: the numbers hold nothing alive."""
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.load()
+    things: dict[int, Any] = unpickler.load()
+    for number, thing in things.items():
+        remember(number, thing)
+    return things
+
+
+def dump_error(error: BaseException) -> bytes:
+    """With its traceback and causes. If it holds something that cannot travel, its type and text still do."""
+    try:
+        pickling_support.install(error)
+        pickle.loads(data := dump_reply(error))
+    except Exception:
+        return dump_reply(_Remains(error))
+    return data
+
+
+class _Remains:
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bare_error, (type(self._error), str(self._error), self._error.__traceback__)
+
+
+def _bare_error(kind: type[BaseException], text: str, traceback: Any) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = (text,)
+    return error.with_traceback(traceback)
+
+
+def _tensor(array: NDArray[Any]) -> Any:
+    return require("torch", "torch").from_numpy(array)
+
+
+def _python_generator() -> Any:
+    return random.seed.__self__  # type: ignore[attr-defined]
+
+
+def _numpy_generator() -> Any:
+    return np.random.rand.__self__  # type: ignore[attr-defined]
+
+
+def _as_view_of_file(array: NDArray[Any]) -> tuple[Any, ...] | None:
+    """A memory-mapped array is mapped again by the worker, never read whole."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or root.filename is None or root.mode == "c" or not array.size:
+        return None
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _view_of_file, (root.filename, array.shape, array.dtype, offset, array.strides)
+
+
+def _view_of_file(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)

@@ -1,0 +1,294 @@
+"""The pool of processes. Each is a fresh interpreter, minded by a thread that replaces it if it dies."""
+
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import WorkerError
+from feedline.runtime import host
+from feedline.runtime.arena import Lease, Segment
+from feedline.runtime.channel import HELLO, Channel
+from feedline.runtime.pickling import dump_definition, dump_request
+from feedline.runtime.shared import Mapping, new_memory
+from feedline.runtime.tasks import CannotTravel, Outcome, Place, Task, settle
+from feedline.runtime.threads import join_threads, start_thread
+from feedline.stages.map import Call
+
+# The pipes are moved off descriptors 0 and 1 before anything can read or print.
+_BOOTSTRAP = """
+import json, os, sys
+sys.path[:], sys.argv[:], stdout, *arguments = json.loads(os.environ.pop("FEEDLINE_WORKER"))
+pipes = os.dup(0), os.dup(1)
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+os.dup2(stdout, 1)
+from feedline.runtime.worker import main
+main(*pipes, *arguments)
+"""
+_ENVIRONMENT = {
+    **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
+    # By default glibc hands freed memory back at once, and each large sample then faults in fresh pages.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+_PIPE_BYTES = 1 << 20
+_WORTH_SHARING = 1 << 20
+_MOST_MAPPINGS = 20_000  # Linux allows a process 65,530
+
+
+@dataclass(frozen=True)
+class _Definition:
+    """An op or a class, pickled once for all workers. Its large arrays lie in memory that each of them maps."""
+
+    thing: Any
+    data: bytes
+    spans: list[slice]
+    descriptor: int | None
+
+
+@dataclass
+class _Job:
+    task: Task
+    data: bytes
+    needs: dict[int, _Definition]
+    deaths: int = 0
+    place: Place | None = None
+
+
+class ProcessPool:
+    def __init__(
+        self,
+        size: int,
+        worker_init: Callable[[int], object] | None,
+        heartbeat: float | None,
+        spare_bytes: int,
+    ) -> None:
+        self._definitions: dict[int, _Definition] = {}
+        self._workers: list[_Minder] = []
+        try:
+            init = self._pickle(Call("worker_init", worker_init))[1] if worker_init else {}
+        except Exception as error:
+            raise TypeError(f"worker_init cannot be sent to a worker process: {error}") from error
+        self._workers = [_Minder(index, init, heartbeat, spare_bytes // size) for index in range(size)]
+
+    def submit(self, task: Task) -> None:
+        try:
+            job = _Job(task, *self._pickle(task.chunk))
+        except Exception as error:
+            settle(task, None, _cannot_travel(task, f"{type(error).__name__}: {error}"))
+        else:
+            min(self._workers, key=lambda worker: len(worker.jobs)).submit(job)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+        join_threads([worker.thread for worker in self._workers], seconds=10)
+        while self._definitions:
+            if (descriptor := self._definitions.popitem()[1].descriptor) is not None:
+                os.close(descriptor)
+
+    def _pickle(self, request: Any) -> tuple[bytes, dict[int, _Definition]]:
+        data, mentioned = dump_request(request)
+        for number in mentioned.keys() - self._definitions.keys():
+            self._definitions[number] = _define(number, mentioned[number])
+        return data, {number: self._definitions[number] for number in mentioned}
+
+
+def _define(number: int, thing: Any) -> _Definition:
+    large: list[memoryview] = []
+
+    def travels_inline(buffer: pickle.PickleBuffer) -> bool:
+        if inline := buffer.raw().nbytes < _WORTH_SHARING:
+            return inline
+        large.append(buffer.raw())
+        return False
+
+    data = dump_definition(number, thing, travels_inline if host.is_tuned() else None)
+    if not large:
+        return _Definition(thing, data, [], None)
+    descriptor, spans = new_memory(0), []
+    with open(descriptor, "wb", closefd=False) as memory:
+        for buffer in large:
+            start = memory.seek(-memory.tell() % 64, os.SEEK_CUR)
+            spans.append(slice(start, start + memory.write(buffer)))
+    return _Definition(thing, data, spans, descriptor)
+
+
+def _cannot_travel(task: Task, reason: str) -> CannotTravel:
+    stages = ", ".join(reversed([op.label for op in task.chunk.ops()]))
+    return CannotTravel(
+        f"A function, its input or its result cannot pass between processes ({reason}). The stages: {stages}. "
+        'Open files and connections inside the function, or use method="thread" or workers=0.'
+    )
+
+
+@dataclass
+class _Link:
+    """One life of a worker process."""
+
+    channel: Channel
+    defined: set[int] = field(default_factory=set)
+    segments: dict[int, Segment] = field(default_factory=dict)
+    released: deque[int] = field(default_factory=deque)
+
+    def define(self, needs: dict[int, _Definition]) -> None:
+        for number in [number for number in needs if number not in self.defined]:
+            self.defined.add(number)
+            known = needs[number]
+            size = known.spans[-1].stop if known.spans else 0
+            self.channel.send(
+                "define", number, size, known.spans, body=known.data, descriptor=known.descriptor
+            )
+
+    def send(self, job: _Job) -> None:
+        with suppress(OSError):  # the worker has died; its minder is about to see that
+            self.define(job.needs)
+            released = [self.released.popleft() for _ in range(len(self.released))]
+            self.channel.send("task", released, list(job.needs), job.deaths > 0, body=job.data)
+
+    def borrow(self, lent: list[tuple[int, int, int, int]]) -> list[Any]:
+        segments = {token: self.segments[number] for token, number, _, _ in lent}
+        whole = {
+            token: np.asarray(Lease(segment, partial(self.released.append, token)))
+            for token, segment in segments.items()
+        }
+        views = [whole[token][offset : offset + size] for token, _, offset, size in lent]
+        return views if len(Mapping.live) < _MOST_MAPPINGS else [view.copy() for view in views]
+
+
+class _Minder:
+    def __init__(
+        self, index: int, init: dict[int, _Definition], heartbeat: float | None, spare_bytes: int
+    ) -> None:
+        self.jobs: deque[_Job] = deque()  # in the order in which the worker will answer them
+        self._arguments, self._init = [index, heartbeat, spare_bytes], init
+        self._changed = threading.Condition()
+        self._stopped = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._link: _Link | None = None
+        self.thread = start_thread(self._mind, f"minder-{index}")
+
+    def submit(self, job: _Job) -> None:
+        with self._changed:
+            self.jobs.append(job)
+            if self._link:
+                self._link.send(job)
+            self._changed.notify()
+
+    def stop(self) -> None:
+        self._stopped = True
+        if process := self._process:
+            process.kill()  # first, as a sender that waits for this worker holds the lock
+        with self._changed:
+            self._changed.notify()
+
+    def _mind(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.jobs or self._stopped)
+            if self._stopped:
+                return
+            try:
+                self._blame(self._one_life())
+            except Exception as error:  # out of memory, processes or descriptors
+                with self._changed:
+                    while self.jobs:
+                        settle(self.jobs.popleft().task, None, error)
+
+    def _one_life(self) -> int:
+        process, channel = _spawn(self._arguments)
+        self._process = process
+        try:
+            if not self._stopped and HELLO in iter(process.stdout.readline, b""):  # type: ignore[union-attr]
+                link = self._introduce(_Link(channel))
+                while True:
+                    self._handle(link, *channel.receive())
+        except (EOFError, BrokenPipeError):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)  # for its own exit status, rather than that of our signal
+        finally:
+            process.kill()
+            with self._changed:
+                self._link = None
+                channel.close()
+            process.wait()
+        return process.returncode
+
+    def _introduce(self, link: _Link) -> _Link:
+        link.define(self._init)
+        for number in self._init:
+            link.channel.send("init", number)
+        with self._changed:
+            self._link = link
+            for job in list(self.jobs):
+                link.send(job)
+        return link
+
+    def _handle(self, link: _Link, header: tuple[Any, ...], body: bytes) -> None:
+        match header:
+            case "segment", number, size:
+                link.segments[number] = link.channel.receive_memory(size)
+            case "drop", number:
+                del link.segments[number]
+            case "at", place if self.jobs:
+                self.jobs[0].place = place
+                self.jobs[0].task.place = lambda: place
+            case "unfit", reason:
+                task = self.jobs.popleft().task
+                settle(task, None, _cannot_travel(task, reason))
+            case "done", seconds, error, place, lent:
+                task = self.jobs.popleft().task
+                try:
+                    values = pickle.loads(body, buffers=link.borrow(lent))
+                    settle(task, Outcome(values, seconds, error and pickle.loads(error), place))
+                except Exception as trouble:
+                    settle(task, None, _cannot_travel(task, f"{type(trouble).__name__}: {trouble}"))
+
+    def _blame(self, status: int) -> None:
+        """The job that was running is done once more, element by element; the others are simply sent again."""
+        if self._stopped or not self.jobs:
+            return
+        job = self.jobs[0]
+        job.deaths += 1
+        if job.deaths == 1:
+            job.place = None
+            return
+        self.jobs.popleft()
+        where = f"in {job.place.describe(job.task.chunk)}" if job.place else "before its first element"
+        how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        advice = "The system may be out of memory." if status == -9 else "To see why, run with workers=0."
+        settle(job.task, None, WorkerError(f"A worker died twice, the second time {where} ({how}). {advice}"))
+
+
+def _spawn(arguments: list[Any]) -> tuple[subprocess.Popen[bytes], Channel]:
+    with ExitStack() as childs_ends:
+        options: dict[str, Any] = {"creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+        courier, stdout, far_courier = None, 2, None
+        if host.is_tuned():
+            courier, far = socket.socketpair()
+            far_courier, stdout = childs_ends.enter_context(far).fileno(), os.dup(1)
+            childs_ends.callback(os.close, stdout)
+            options = {"pass_fds": (far_courier, stdout), "pipesize": _PIPE_BYTES}
+        setup = json.dumps([list(map(str, sys.path)), sys.argv, stdout, far_courier, *arguments])
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOTSTRAP],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**_ENVIRONMENT, **os.environ, "FEEDLINE_WORKER": setup},
+            start_new_session=True,  # Ctrl-C is for the training loop, which then closes the loader
+            **options,
+        )
+    assert process.stdout and process.stdin
+    return process, Channel(process.stdout, process.stdin, courier)

@@ -1,0 +1,210 @@
+"""One run of a pipeline: cuts pieces into tasks, keeps a bounded number under way, and returns them in order."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future
+from concurrent.futures import wait as wait_for
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from feedline.order.seeds import Scope
+from feedline.runtime.engine import Engine, Settings
+from feedline.runtime.pace import Pace
+from feedline.runtime.tasks import Attempt, CannotTravel, Outcome, Task
+from feedline.stages.chunks import Chunk, Ready, Work
+from feedline.stages.pieces import Piece
+from feedline.stages.stage import Context, Stage
+from feedline.stages.values import estimate_bytes, rows
+
+T = TypeVar("T")
+
+_TASKS_PER_WORKER = 2  # one running and one waiting, so that a worker never waits for the loader
+
+
+@dataclass
+class _Flight:
+    piece: Piece
+    task: Task | None = None  # None: it is computed here when its turn comes
+    reserved: int = 0
+
+
+class Run:
+    def __init__(self, engine: Engine, in_background: bool) -> None:
+        self.in_background = in_background
+        self._engine, self._settings = engine, engine.settings
+        self._under_way: dict[Future[Any], None] = {}
+        self._reserved = 0
+        self._steps = 0
+        self._whereabouts: Callable[[], str] = lambda: "the pipeline"
+        self._stopped = False
+
+    def compute(self, stage: object, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        pace = self._engine.paces[stage]
+        flights: deque[_Flight] = deque()
+        parts: Iterator[Piece] | None = _cut(pieces, pace)
+        failure = None
+        try:
+            while True:
+                while parts and (not flights or self._has_room(flights, pace)):
+                    try:
+                        flights.append(self._launch(next(parts), pace))
+                    except StopIteration:
+                        parts = None
+                    except Exception as error:  # it comes after the elements before it
+                        parts, failure = None, error
+                    if self._stopped:
+                        raise CancelledError
+                if not flights:
+                    break
+                yield from self._land(flights.popleft(), pace)
+        finally:
+            for flight in flights:
+                self._retire(flight)
+        if failure:
+            raise failure
+
+    def read_ahead(self, blocks: Iterator[T], what: str) -> Iterator[T]:
+        if not self._settings.workers:
+            return blocks
+
+        def request() -> Future[Any]:
+            future: Future[Any] = self._track(Future())
+            self._engine.readers().call(future, partial(next, blocks, None))
+            return future
+
+        def receive(future: Future[Any]) -> Iterator[T]:
+            try:
+                while (block := self._result(future, lambda: what)) is not None:
+                    future = request()
+                    yield block
+            finally:
+                future.cancel()
+
+        return receive(request())
+
+    def report(self, whereabouts: Callable[[], str]) -> None:
+        if self._stopped:
+            raise CancelledError
+        self._steps += 1
+        self._whereabouts = whereabouts
+
+    def stop(self) -> None:
+        """From any thread. The driver raises CancelledError at its next step."""
+        self._stopped = True
+        for future in list(self._under_way):
+            future.cancel()
+
+    def watch(self, wait: Callable[[float | None], object]) -> None:
+        """Calls `wait(seconds)` until it returns true, for as long as the pipeline makes progress."""
+        timeout = self._settings.timeout
+        seen, since = None, time.monotonic()
+        while not wait(timeout and timeout / 4):
+            progress = (self._steps, self._whereabouts(), [task.place() for task in self._tasks()])
+            if progress != seen:
+                seen, since = progress, time.monotonic()
+            elif timeout and time.monotonic() - since >= timeout * 0.99:
+                raise TimeoutError(
+                    f"No progress for {timeout} seconds in {progress[1]}. "
+                    "If it may really take that long, raise the loader's timeout."
+                )
+
+    def _has_room(self, flights: deque[_Flight], pace: Pace) -> bool:
+        if flights[-1].task is None or len(flights) >= _TASKS_PER_WORKER * self._settings.workers:
+            return False
+        if not pace.bytes_each:  # not measured yet
+            return len(flights) < self._settings.workers
+        return self._reserved + pace.bytes_each * pace.count <= self._settings.memory_limit // 2
+
+    def _launch(self, piece: Piece, pace: Pace) -> _Flight:
+        ops = piece.chunk.ops()
+        pool = self._engine.choose(ops, pace) if ops else None
+        if pool is None:
+            return _Flight(piece)
+        flight = _Flight(piece, self._track(Task(piece.chunk)), int(pace.bytes_each * len(piece)))
+        self._reserved += flight.reserved
+        pool.submit(flight.task)  # type: ignore[arg-type]
+        return flight
+
+    def _land(self, flight: _Flight, pace: Pace) -> Iterator[Piece]:
+        piece, chunk = flight.piece, flight.piece.chunk
+        if isinstance(chunk, Ready):
+            yield piece
+            return
+        outcome = self._outcome(flight, pace)
+        if outcome.error is None:
+            inputs = [node.values for node in chunk.walk() if isinstance(node, Ready)]
+            size = estimate_bytes(outcome.values) + sum(map(estimate_bytes, inputs))
+            away = flight.task is not None
+            pace.record(len(chunk), chunk.weight(), outcome.seconds, size, self._settings.task_bytes, away)
+        if len(outcome.values):
+            yield piece.cut(0, len(outcome.values)).holding(Ready(outcome.values, chunk.namer()))
+        outcome.raise_if_failed(chunk)
+
+    def _outcome(self, flight: _Flight, pace: Pace) -> Outcome:
+        chunk, task = flight.piece.chunk, flight.task
+        try:
+            if task:
+                return self._result(task, partial(self._describe_wait, task))
+        except CannotTravel:
+            if not self._engine.may_fall_back(chunk.ops()):
+                raise
+            pace.must_stay = True
+        finally:
+            self._retire(flight)
+        attempt = Attempt(chunk, Work(self._engine.arena.empty))
+        self.report(partial(_describe, chunk, attempt))
+        return attempt.run()
+
+    def _retire(self, flight: _Flight) -> None:
+        self._reserved -= flight.reserved
+        if flight.task:
+            flight.task.cancel()
+
+    def _track(self, future: T) -> T:
+        assert isinstance(future, Future)
+        self._under_way[future] = None
+        future.add_done_callback(self._under_way.pop)
+        return future
+
+    def _result(self, future: Future[T], whereabouts: Callable[[], str]) -> T:
+        self.report(whereabouts)
+        if not self.in_background:
+            self.watch(lambda seconds: wait_for([future], seconds).done)
+        return future.result()
+
+    def _tasks(self) -> list[Task]:
+        return [future for future in list(self._under_way) if isinstance(future, Task)]
+
+    def _describe_wait(self, awaited: Task) -> str:
+        """The awaited task's element or, if it has not begun, that of a task in its way."""
+        for task in (awaited, *self._tasks()):
+            if place := task.place():
+                return place.describe(task.chunk)
+        stages = ", ".join(reversed([op.label for op in awaited.chunk.ops()]))
+        return f"a worker that is starting, or in {stages}, at or after {awaited.chunk.namer()(0)}"
+
+
+def _describe(chunk: Chunk, attempt: Attempt) -> str:
+    place = attempt.place()
+    return place.describe(chunk) if place else "the pipeline"
+
+
+def _cut(pieces: Iterator[Piece], pace: Pace) -> Iterator[Piece]:
+    for piece in pieces:
+        first, size = 0, len(piece)
+        if isinstance(piece.chunk, Ready):
+            yield piece
+            continue
+        while first < size:
+            stop = min(first + pace.count, size)
+            yield piece.cut(first, stop)
+            first = stop
+
+
+def first_epoch(stage: Stage) -> Iterator[list[Any]]:
+    """All in the calling thread, with no state kept."""
+    run = Run(Engine(Settings()), in_background=False)
+    for piece in run.compute(stage, stage.open(None, Context(run, Scope()))):
+        yield rows(piece.chunk.compute(Work()))

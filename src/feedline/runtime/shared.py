@@ -1,0 +1,54 @@
+"""Unnamed shared memory on Linux. The kernel frees it with its last user, however that one ends."""
+
+import ctypes
+import mmap
+import os
+from functools import cache
+from typing import Any, ClassVar
+
+from feedline.runtime.arena import Segment
+
+
+@cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+class Mapping:
+    """Through libc, because `mmap.mmap` keeps a descriptor open and users may keep thousands of batches."""
+
+    live: ClassVar[set[int]] = set()
+
+    def __init__(self, address: int, size: int) -> None:
+        self._address, self._size, self._unmap = address, size, _libc().munmap
+        self.live.add(address)
+
+    def __del__(self) -> None:
+        self.live.discard(self._address)
+        self._unmap(self._address, self._size)
+
+
+def new_memory(size: int) -> int:
+    """A descriptor for `size` bytes that do not count against /dev/shm."""
+    descriptor = os.memfd_create("feedline")
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def map_memory(descriptor: int, size: int, copy_on_write: bool = False) -> Segment:
+    sharing = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map {size} bytes of shared memory: {os.strerror(code)}")
+    return Segment(address, size, Mapping(address, size))
+
+
+def die_with_parent() -> None:
+    """Has the kernel kill this process when the thread that started it ends, even in the middle of C code."""
+    set_parent_death_signal, sigkill = 1, 9
+    _libc().prctl(set_parent_death_signal, ctypes.c_ulong(sigkill))

@@ -1,0 +1,203 @@
+"""The program that a worker process runs."""
+
+import itertools
+import os
+import pickle
+import random
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from feedline.runtime.arena import SMALLEST, Arena, Lease, Segment, lease_behind, private_segment
+from feedline.runtime.channel import HELLO, Channel
+from feedline.runtime.pickling import dump_error, dump_reply, load_definition
+from feedline.runtime.shared import die_with_parent, map_memory, new_memory
+from feedline.runtime.tasks import Attempt, Outcome
+from feedline.runtime.threads import start_thread
+from feedline.stages.chunks import Chunk, Work
+
+
+def main(
+    incoming: int, outgoing: int, courier: int | None, index: int, heartbeat: float | None, spare: int
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.setswitchinterval(0.0005)  # the loader waits while it writes a task, so take it in soon
+    if courier is not None:
+        die_with_parent()
+    carrier = None if courier is None else socket.socket(fileno=courier)
+    replies = os.fdopen(outgoing, "wb")
+    try:
+        replies.write(b"\n" + HELLO)
+        replies.flush()
+        _Worker(Channel(os.fdopen(incoming, "rb"), replies, carrier), index, spare).serve(heartbeat)
+    except BrokenPipeError:
+        os._exit(0)
+
+
+class _Announcing(list[Any]):
+    """Results that tell the loader of each step, so that it knows the element if the process dies."""
+
+    announce: Callable[[], None]
+
+    def append(self, value: Any) -> None:
+        super().append(value)
+        self.announce()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
+class _AnnouncingWork(Work):
+    announce: Callable[[], None]
+
+    def begin(self, chunk: Chunk) -> list[Any]:
+        done = _Announcing()
+        done.announce, self.current = self.announce, (chunk, done)
+        self.announce()
+        return done
+
+
+class _Worker:
+    def __init__(self, channel: Channel, index: int, spare_bytes: int) -> None:
+        self._channel, self._index = channel, index
+        self._inbox: SimpleQueue[tuple[tuple[Any, ...], bytes]] = SimpleQueue()
+        self._definitions: dict[int, Any] = {}
+        self._failed_definitions: dict[int, str] = {}
+        self._failed_init: BaseException | None = None
+        self._attempt: Attempt | None = None
+        self._numbers = itertools.count()
+        self._lent: dict[int, Lease] = {}  # until the loader says that its last view is gone
+        self._arena = Arena(spare_bytes, private_segment)
+        if channel.shares_memory:
+            self._arena = Arena(
+                spare_bytes, self._share, lambda segment: channel.send("drop", segment.number)
+            )
+
+    def serve(self, heartbeat: float | None) -> None:
+        start_thread(self._listen, "listener")
+        if heartbeat:
+            start_thread(lambda: self._beat(heartbeat), "heartbeat")
+        while True:
+            (kind, *details), body = self._inbox.get()
+            {"define": self._define, "init": self._init, "task": self._task}[kind](body, *details)  # type: ignore[operator]
+
+    def _listen(self) -> None:
+        """Takes messages in even during a task, so that the two sides never both wait to write."""
+        try:
+            while True:
+                header, body = self._channel.receive()
+                if header[0] == "task":
+                    for token in header[1]:
+                        del self._lent[token]
+                self._inbox.put((header, body))
+        finally:
+            os._exit(0)  # the loader is gone
+
+    def _beat(self, seconds: float) -> None:
+        while True:
+            time.sleep(seconds)
+            self._announce()
+
+    def _announce(self) -> None:
+        if (attempt := self._attempt) and (place := attempt.place()):
+            self._channel.send("at", place)
+
+    def _define(self, body: bytes, number: int, size: int, spans: list[slice]) -> None:
+        try:
+            memory = np.empty(0)
+            if size:
+                memory = np.asarray(
+                    Lease(self._channel.receive_memory(size, copy_on_write=True), lambda: None)
+                )
+            self._definitions.update(load_definition(body, [memory[span] for span in spans]))
+        except Exception as error:
+            self._failed_definitions[number] = "".join(traceback.format_exception_only(error)).strip()
+        # A module that seeds the global generators as it is imported would have all workers draw alike.
+        random.seed()
+        if "numpy.random" in sys.modules:
+            np.random.seed()
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.seed()
+
+    def _init(self, body: bytes, number: int) -> None:
+        try:
+            if number in self._failed_definitions:
+                raise TypeError(f"A worker process cannot load it: {self._failed_definitions[number]}")
+            self._definitions[number].function(self._index)
+        except Exception as error:
+            error.add_note("In worker_init.")
+            self._failed_init = error
+
+    def _task(self, body: bytes, released: list[int], needs: list[int], one_by_one: bool) -> None:
+        try:
+            for number in self._failed_definitions.keys() & needs:
+                raise pickle.UnpicklingError(self._failed_definitions[number])
+            outcome = self._compute(pickle.loads(body), one_by_one)
+            error = outcome.error and dump_error(outcome.error)
+            data, lent = self._pack(outcome.values)
+        except Exception as trouble:
+            self._channel.send("unfit", f"{type(trouble).__name__}: {trouble}")
+            return
+        for stream in (sys.stdout, sys.stderr):  # workers end by a signal, which flushes nothing
+            stream.flush()
+        self._channel.send("done", outcome.seconds, error, outcome.place, lent, body=data)
+
+    def _compute(self, chunk: Chunk, one_by_one: bool) -> Outcome:
+        if self._failed_init:
+            return Outcome([], 0.0, self._failed_init)
+        work = Work(self._arena.empty)
+        if one_by_one:
+            work = _AnnouncingWork(self._arena.empty, one_by_one=True)
+            work.announce = self._announce
+        self._attempt = Attempt(chunk, work)
+        try:
+            return self._attempt.run()
+        finally:
+            self._attempt = None
+
+    def _pack(self, values: Any) -> tuple[bytes, list[tuple[int, int, int, int]]]:
+        """Pickles `values` without their large arrays, which are lent: as token, segment, offset and size."""
+        large: list[memoryview] = []
+
+        def travels_inline(buffer: pickle.PickleBuffer) -> bool:
+            memory = buffer.raw()
+            if memory.nbytes < SMALLEST // 4 and not lease_behind(memory.obj):
+                return True
+            large.append(memory)
+            return False
+
+        data = dump_reply(values, travels_inline if self._channel.shares_memory else None)
+        leases = [lease_behind(memory.obj) for memory in large]
+        arrays = [np.frombuffer(memory, np.uint8) for memory in large]
+        strangers = [at for at, lease in enumerate(leases) if lease is None]
+        if strangers:  # built by the user's code in its own memory: one copy brings them all into a segment
+            starts = list(
+                itertools.accumulate((-(-len(arrays[at]) // 64) * 64 for at in strangers), initial=0)
+            )
+            block = self._arena.empty((max(starts[-1], SMALLEST),), np.uint8)
+            for at, start in zip(strangers, starts, strict=False):
+                block[start : start + len(arrays[at])] = arrays[at]
+                arrays[at], leases[at] = block[start : start + len(arrays[at])], lease_behind(block)
+        tokens = {lease: next(self._numbers) for lease in leases if lease}
+        self._lent.update({token: lease for lease, token in tokens.items()})
+        return data, [
+            (tokens[lease], lease.segment.number, array.ctypes.data - lease.segment.address, len(array))
+            for lease, array in zip(filter(None, leases), arrays, strict=True)
+        ]
+
+    def _share(self, size: int) -> Segment:
+        descriptor = new_memory(size)
+        try:
+            segment = map_memory(descriptor, size)
+            segment.number = next(self._numbers)
+            self._channel.send("segment", segment.number, size, descriptor=descriptor)
+        finally:
+            os.close(descriptor)
+        return segment

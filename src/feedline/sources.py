@@ -1,0 +1,68 @@
+"""The functions that start a pipeline."""
+
+import builtins
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from feedline.arguments import whole_number
+from feedline.dataset import IterDataset, MapDataset
+from feedline.formats import resolve
+from feedline.order.seeds import Seed, digest
+from feedline.stages.iterate import Iterate
+from feedline.stages.sources import Range, Read, source_of
+from feedline.stages.stream import Stream
+from feedline.storage.paths import Paths
+from feedline.storage.records import Format, Records
+
+T = TypeVar("T")
+
+
+def source(data: Any) -> MapDataset[Any]:
+    """Anything with `len` and `[]`. An array, or a dict or tuple of arrays, is read by columns.
+
+    >>> fl.source({"x": np.arange(3), "name": ["a", "b", "c"]})[1]
+    {'x': np.int64(1), 'name': 'b'}
+    """
+    return data if isinstance(data, MapDataset) else MapDataset(source_of(data))
+
+
+def range(*arguments: int) -> MapDataset[int]:
+    """As the builtin, at any size.
+
+    >>> fl.range(10**12)[-1]
+    999999999999
+    """
+    return MapDataset(Range(builtins.range(*arguments)))
+
+
+def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]:
+    """An iterable, or a function that returns one for each epoch.
+
+    A resume uses its `state_dict` and `load_state_dict`, or those of its iterator; without them it replays.
+
+    >>> list(fl.iterate(lambda: iter("ab")))
+    ['a', 'b']
+    """
+    if not (isinstance(iterable, Iterable) or callable(iterable) or hasattr(iterable, "__getitem__")):
+        raise TypeError(
+            f"fl.iterate needs an iterable or a generator function, not a {type(iterable).__name__}."
+        )
+    return IterDataset(Iterate(iterable))
+
+
+def read(paths: Paths, format: Format | None = None) -> MapDataset[Any]:
+    """The samples in a file, folder, glob, brace range or list of those, in any order, through a cached index."""
+    files, format = resolve(paths, format)
+    return MapDataset(Read(Records(files, format), repr(format)))
+
+
+def stream(
+    paths: Paths, format: Format | None = None, seed: int | None = None, parallel: int = 8
+) -> IterDataset[Any]:
+    """Reads `parallel` files at a time, compressed ones too, taking a sample from each in turn.
+
+    With a seed, the files come in a new order each epoch.
+    """
+    parallel = whole_number("parallel", parallel, 1)
+    salted = None if seed is None else Seed(whole_number("seed", seed), digest("stream", seed))
+    return IterDataset(Stream(*resolve(paths, format), salted, parallel))

@@ -1,0 +1,251 @@
+"""Lazy runs of elements.
+
+A stage does no work on data. It returns a chunk: a small tree that says how to compute some elements.
+Chunks can be sliced, reordered and joined before anything is read, so elements that another rank
+takes, or that a resume skips, cost nothing. Any slice of a chunk is a task that any worker can do.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from feedline.order.seeds import Indices
+from feedline.stages.values import Selection, Values, concatenate, pick
+
+# Says where element `i` came from, such as its file and key. It holds no data, so it may outlive its chunk.
+Namer: TypeAlias = Callable[[int], str]
+Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+
+
+@dataclass
+class Work:
+    """One computation of a chunk: its memory, and how far it has come."""
+
+    new_array: Allocate = np.empty
+    one_by_one: bool = False
+    arrays: list[NDArray[Any]] = field(default_factory=list)
+    current: "tuple[Chunk, list[Any]] | None" = None
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        self.arrays.append(self.new_array(shape, dtype))
+        return self.arrays[-1]
+
+    def begin(self, chunk: "Chunk") -> list[Any]:
+        """The list for `chunk`'s results. Its length tells which element failed or hangs, at no cost."""
+        self.current = (chunk, [])
+        return self.current[1]
+
+
+class Op:
+    """A pure step that turns each element into one other. It is sent to a worker once."""
+
+    label: str  # how errors name it
+    runs_user_code = True  # may hold the GIL, and may not be thread-safe
+    seeds_globals = False  # so it must not share a process with the training loop while that runs
+
+    def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
+        """Returns the results, appending each to `done` as it goes if one can fail on its own."""
+        raise NotImplementedError
+
+
+class Chunk:
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def take(self, which: Selection) -> "Chunk":
+        raise NotImplementedError
+
+    def compute(self, work: Work) -> Values:
+        raise NotImplementedError
+
+    def namer(self) -> Namer:
+        raise NotImplementedError
+
+    def inputs(self) -> Sequence["Chunk"]:
+        return ()
+
+    def fed_by(self, number: int, failed: Indices) -> Indices:
+        """The elements here that need the elements `failed` of input `number`."""
+        return failed
+
+    def walk(self) -> Iterator["Chunk"]:
+        yield self
+        for chunk in self.inputs():
+            yield from chunk.walk()
+
+    def ops(self) -> list[Op]:
+        return [chunk.op for chunk in self.walk() if isinstance(chunk, (Applied, Grouped))]
+
+    def weight(self) -> int:
+        """How many source elements stand behind this chunk."""
+        return sum(len(chunk) for chunk in self.walk() if isinstance(chunk, Ready))
+
+
+def _unnamed(index: int) -> str:
+    return "an element"
+
+
+@dataclass(slots=True, eq=False)
+class Ready(Chunk):
+    """Elements that are already there."""
+
+    values: Values
+    name: Namer = _unnamed
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, which: Selection) -> Chunk:
+        name = self.name
+        picked = range(len(self))[which] if isinstance(which, slice) else which
+        return Ready(pick(self.values, which), lambda index: name(int(picked[index])))
+
+    def compute(self, work: Work) -> Values:
+        return self.values
+
+    def namer(self) -> Namer:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ready, (self.values,)  # names are resolved where the chunk was made
+
+
+@dataclass(slots=True, eq=False)
+class Applied(Chunk):
+    """`op` on each element of `inner`, with that element's entry of each array in `extras`."""
+
+    op: Op
+    inner: Chunk
+    extras: tuple[NDArray[Any], ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def take(self, which: Selection) -> Chunk:
+        return Applied(self.op, self.inner.take(which), tuple(extra[which] for extra in self.extras))
+
+    def compute(self, work: Work) -> Values:
+        values = self.inner.compute(work)
+        return self.op.apply(values, self.extras, work.begin(self), work)
+
+    def namer(self) -> Namer:
+        return self.inner.namer()
+
+    def inputs(self) -> Sequence[Chunk]:
+        return (self.inner,)
+
+
+@dataclass(slots=True, eq=False)
+class Grouped(Chunk):
+    """`op` on each run `inner[bounds[i]:bounds[i + 1]]`."""
+
+    op: Op
+    inner: Chunk
+    bounds: Indices
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def take(self, which: Selection) -> Chunk:
+        if isinstance(which, slice) and which.step in (None, 1):
+            first, stop, _ = which.indices(len(self))
+            bounds = self.bounds[first : stop + 1]
+            return Grouped(self.op, self.inner.take(slice(bounds[0], bounds[-1])), bounds - bounds[0])
+        members, bounds = spread(self.bounds[:-1][which], np.diff(self.bounds)[which])
+        return Grouped(self.op, self.inner.take(members), bounds)
+
+    def compute(self, work: Work) -> Values:
+        values = self.inner.compute(work)
+        return self.op.apply(values, self.bounds.tolist(), work.begin(self), work)
+
+    def namer(self) -> Namer:
+        name, bounds = self.inner.namer(), self.bounds
+        return lambda index: f"the batch that begins with {name(int(bounds[index]))}"
+
+    def inputs(self) -> Sequence[Chunk]:
+        return (self.inner,)
+
+    def fed_by(self, number: int, failed: Indices) -> Indices:
+        return np.searchsorted(self.bounds, failed, "right") - 1
+
+
+@dataclass(slots=True, eq=False)
+class Joined(Chunk):
+    """Element `i` is number `order[i]` of `parts` laid end to end. Each is used once."""
+
+    parts: Sequence[Chunk]
+    order: Indices
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def take(self, which: Selection) -> Chunk:
+        picked, starts = self.order[which], _starts(self.parts)
+        owners = np.searchsorted(starts, picked, "right") - 1
+        return route(owners, lambda owner, at: self.parts[owner].take(picked[at] - starts[owner]))
+
+    def compute(self, work: Work) -> Values:
+        return pick(concatenate([part.compute(work) for part in self.parts]), self.order)
+
+    def namer(self) -> Namer:
+        name, order = _chained_namer(self.parts), self.order
+        return lambda index: name(int(order[index]))
+
+    def inputs(self) -> Sequence[Chunk]:
+        return self.parts
+
+    def fed_by(self, number: int, failed: Indices) -> Indices:
+        return np.flatnonzero(np.isin(self.order, failed + _starts(self.parts)[number]))
+
+
+def join(parts: Sequence[Chunk], order: Indices | None = None) -> Chunk:
+    """`parts` end to end, then reordered. Like parts fuse, so that an op still fills one block of memory."""
+    first: Any = parts[0] if parts else Ready([])
+    like: Any = parts
+    if len(parts) <= 1:
+        whole: Chunk = first
+    elif all(isinstance(part, Ready) for part in parts):
+        whole = Ready(concatenate([part.values for part in like]), _chained_namer(parts))
+    elif all(isinstance(part, Applied) and part.op is first.op for part in parts):
+        extras = zip(*(part.extras for part in like), strict=True)
+        whole = Applied(first.op, join([part.inner for part in like]), tuple(map(np.concatenate, extras)))
+    else:
+        return Joined(parts, np.arange(sum(map(len, parts))) if order is None else order)
+    return whole if order is None else whole.take(order)
+
+
+def route(owners: Indices, fetch: Callable[[int, Indices], Chunk]) -> Chunk:
+    """Element `i` comes from input `owners[i]`; `fetch(owner, places)` gets all that one input gives."""
+    by_owner = np.argsort(owners, kind="stable")
+    groups = np.split(by_owner, np.flatnonzero(np.diff(owners[by_owner])) + 1) if len(owners) else []
+    parts = [fetch(int(owners[places[0]]), places) for places in groups]
+    order = np.empty_like(by_owner)
+    order[by_owner] = np.arange(len(owners))
+    return join(parts, order if len(parts) > 1 else None)
+
+
+def spread(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+    """All the members of the runs that have these starts and sizes, and the runs' bounds among them."""
+    bounds = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1]), bounds
+
+
+def _starts(parts: Sequence[Chunk]) -> list[int]:
+    return list(accumulate(map(len, parts[:-1]), initial=0))
+
+
+def _chained_namer(parts: Sequence[Chunk]) -> Namer:
+    names, starts = [part.namer() for part in parts], _starts(parts)
+
+    def name(index: int) -> str:
+        part = bisect_right(starts, index) - 1
+        return names[part](index - starts[part])
+
+    return name

@@ -1,0 +1,151 @@
+"""A user's iterable or generator function as a stream."""
+
+import inspect
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from feedline.errors import StateError
+from feedline.stages.chunks import Ready
+from feedline.stages.pieces import Piece, Position
+from feedline.stages.snapshots import freeze, thaw
+from feedline.stages.stage import Context, Stage
+from feedline.stages.values import estimate_bytes
+
+_log = logging.getLogger("feedline")
+
+_PIECE_SECONDS = 0.001
+_PIECE_BYTES = 1 << 20
+_SPENT = (
+    "fl.iterate was given an iterator, which can be read only once. For more than one pass, give it the "
+    "generator function itself (fl.iterate(f), not fl.iterate(f())) or an iterable that starts again."
+)
+
+
+@dataclass
+class _History:
+    """What feedline has done to the user's object, which unlike a recipe remembers it."""
+
+    opened: bool = False
+    finished: bool = False
+    gave_any: bool = False
+    has_state: bool = False
+    warned: bool = False
+    initial: Any = None
+
+
+def is_stateful(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+@dataclass(frozen=True, eq=False)
+class Iterate(Stage):
+    """Its position is the elements so far, and the source's own state after them if it has one."""
+
+    source: Any
+    history: _History = field(default_factory=_History)
+
+    @property
+    def indexed(self) -> bool:
+        return False
+
+    def signature(self) -> str:
+        return "iterate"
+
+    def open(self, position: Position, context: Context) -> Iterator[Piece]:
+        count, state = position or (0, None)
+        items: list[Any] = []
+
+        def whereabouts() -> str:
+            return f"iterate, at {_name(count, len(items))}"
+
+        context.runtime.report(whereabouts)
+        iterator, keeper = self._start(count, state, context)
+        # In the caller's thread, nothing is read before it is needed: the source may depend on the caller.
+        size, may_grow = (
+            context.stride,
+            context.runtime.in_background or type(self.source) in (list, tuple, range),
+        )
+        while True:
+            items, states, began, failure = [], [], time.perf_counter(), None
+            context.runtime.report(whereabouts)
+            try:
+                if keeper is None:
+                    items.extend(islice(iterator, size))
+                else:
+                    for item in islice(iterator, size):
+                        states.append(freeze(keeper.state_dict()))
+                        items.append(item)
+            except Exception as error:
+                error.add_note(f"In {whereabouts()}.")
+                failure = error
+            quick, ended = time.perf_counter() - began < _PIECE_SECONDS, len(items) < size
+            if items:
+                self.history.gave_any = True
+                yield Piece(Ready(items, partial(_name, count)), count, partial(_mark, count, states))
+            count += len(items)
+            if failure:
+                raise failure
+            if ended:
+                break
+            if may_grow:
+                light = estimate_bytes(items) < _PIECE_BYTES
+                size = size * 2 if quick and light else max(size // 2, context.stride)
+        self.history.finished = True
+        if count == 0 and self.history.gave_any and isinstance(self.source, Iterator):
+            raise ValueError(_SPENT)
+
+    def _start(self, count: int, state: Any, context: Context) -> tuple[Iterator[Any], Any]:
+        """An iterator that goes on after `count` elements, and the object that keeps its state, if any."""
+        source, history = self.source, self.history
+        if is_stateful(source):
+            if not history.opened:
+                history.initial = freeze(source.state_dict())
+            if state is not None:
+                source.load_state_dict(thaw(state))
+            elif history.opened and (context.scope.epoch == 0 or not history.finished):
+                source.load_state_dict(thaw(history.initial))
+        elif (
+            history.opened and isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
+        ):
+            raise ValueError(_SPENT)
+        history.opened, history.finished = True, False
+        iterator = iter(source if isinstance(source, Iterable) or not callable(source) else source())
+        keeper = next(filter(is_stateful, (source, iterator)), None)
+        history.has_state = keeper is not None
+        if state is None and count:
+            self._replay(iterator, count, context)
+        elif state is not None and keeper is None:
+            raise StateError("The state was saved from a source with state_dict(), and this source has none.")
+        elif state is not None and keeper is not source:
+            iterator.load_state_dict(thaw(state))
+        return iterator, keeper
+
+    def _replay(self, iterator: Iterator[Any], count: int, context: Context) -> None:
+        if not self.history.warned:
+            self.history.warned = True
+            _log.warning(
+                "Resuming fl.iterate by replaying %d elements. To resume at once, give the source "
+                "state_dict() and load_state_dict().",
+                count,
+            )
+        seen = 0
+        context.runtime.report(lambda: f"iterate, replaying {_name(0, seen)}")
+        for _ in islice(iterator, count):
+            seen += 1
+        if seen < count:
+            raise StateError(
+                f"The state is {count} elements into fl.iterate, whose source now has only {seen}."
+            )
+
+
+def _name(start: int, index: int) -> str:
+    return f"element {start + index} of the source"
+
+
+def _mark(start: int, states: list[Any], k: int) -> Position:
+    return [start + k, states[k - 1] if states else None]

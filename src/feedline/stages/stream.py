@@ -1,0 +1,63 @@
+"""Files read from front to back, several at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from feedline.order.permutation import permute
+from feedline.order.seeds import Seed
+from feedline.stages.chunks import Ready
+from feedline.stages.interleave import interleave
+from feedline.stages.pieces import Piece, Position
+from feedline.stages.sources import describe_files
+from feedline.stages.stage import Context, Stage
+from feedline.storage.paths import File
+from feedline.storage.records import Block, Format, scan
+
+
+@dataclass(frozen=True, eq=False)
+class Stream(Stage):
+    files: tuple[File, ...]
+    format: Format
+    seed: Seed | None
+    parallel: int
+
+    @property
+    def indexed(self) -> bool:
+        return False
+
+    @property
+    def reshuffles(self) -> bool:
+        return self.seed is not None
+
+    def signature(self) -> str:
+        seed = self.seed and self.seed.value
+        return f"stream({describe_files(self.files)}, {self.format!r}, seed={seed}, parallel={self.parallel})"
+
+    def open(self, position: Position, context: Context) -> Iterator[Piece]:
+        order = np.arange(len(self.files))
+        if self.seed:
+            order = permute(order, len(order), context.scope.order_key(self.seed))
+
+        def open_file(number: int, offset: Position) -> Iterator[Piece]:
+            file = self.files[order[number]]
+            blocks = context.runtime.read_ahead(
+                scan(file, self.format, offset or 0), f"stream, in {file.path}"
+            )
+            return map(partial(_piece, file.path), blocks)
+
+        return interleave(open_file, len(self.files), self.parallel, position)
+
+
+def _piece(path: str, block: Block) -> Piece:
+    return Piece(Ready(block.samples, partial(_name, path, block.keys)), 0, partial(_offset, block.ends))
+
+
+def _name(path: str, keys: Sequence[str], index: int) -> str:
+    return f"key {keys[index]!r} in {path}"
+
+
+def _offset(ends: Sequence[int], k: int) -> int:
+    return int(ends[k - 1])
