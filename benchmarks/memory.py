@@ -19,7 +19,7 @@ from benchmarks.rows import archives, photos
 
 READINGS = 40
 PAUSE_SECONDS = 0.05  # before each reading: a slow consumer, with full queues, is the worst case
-ALLOWED_GROWTH = 0.15  # of the peak at 1x
+ALLOWED_GROWTH = 0.25  # of the peak at 1x; a batch of photos more or less in flight is already an eighth
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from benchmarks.contest import CORES, Contender, Line
 from benchmarks.race import Outcome
 
 PACKAGES = (
-    "feedline numpy pillow simplejpeg opencv-python-headless isal "
+    "feedline numpy pillow simplejpeg cykooz.resizer isal "
     "torch torchvision torchdata nvidia-dali-cuda120 grain webdataset spdl"
 )
 
