@@ -44,11 +44,11 @@ def test_case_24_an_error_is_never_a_short_epoch(settings, raised, seen, stage):
 
 def test_the_earliest_failure_wins_and_a_state_taken_then_resumes(settings):
     def build(*bad):
-        first, second = (failing_at(n, KeyError(n)) for n in bad)
+        first, second = (failing_at(n, KeyError) for n in bad)
         return fl.range(3000).map(first).map(second).batch(10)
 
     seen = []
-    with fl.Loader(build(2005, 1995), **settings) as loader, pytest.raises(KeyError, match="1995"):
+    with fl.Loader(build(2005, 1995), **settings) as loader, pytest.raises(KeyError, match="element 1995 "):
         seen.extend(loader)
     assert len(seen) == 199
     assert next(iter(restored(build(-1, -1), saved(loader))))[0] == 1990
@@ -66,7 +66,7 @@ def test_errors_keep_the_users_frames_and_name_stage_file_and_key(tmp_path, sett
     numbered_tar(tmp_path / "a.tar", range(20))
     numbered_tar(tmp_path / "b.tar", range(20, 40))
     labels = open_files(tmp_path).map(lambda sample: int(sample["cls"])).filter(bool)
-    dataset = labels.map(failing_at(27, ZeroDivisionError("oops"))).batch(4)
+    dataset = labels.map(failing_at(27, ZeroDivisionError)).batch(4)
     with fl.Loader(dataset, **settings) as loader, pytest.raises(ZeroDivisionError) as caught:
         list(loader)
     assert caught.value.__notes__ == [f"In map(fragile), at key 'k27' in {tmp_path / 'b.tar'}."]

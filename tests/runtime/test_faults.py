@@ -113,15 +113,15 @@ def all_gone(processes):
 
 
 def test_case_27_nothing_outlives_a_killed_parent(tmp_path, platform):
-    before = set(os.listdir("/dev/shm"))
     # Where the kernel can help, even a worker that never lets go of the GIL must end.
     stuck = "x > 60 and 9**9**9" if platform == "tuned" else "x > 60 and time.sleep(99)"
     process, workers = running_program(tmp_path, work=stuck)
     time.sleep(0.3)
+    named = [part.path for worker in workers for part in worker.memory_maps() if "/dev/shm" in part.path]
     process.kill()
     assert len(workers) == 2 and all_gone(workers)
     assert process.communicate()[1] == ""
-    assert set(os.listdir("/dev/shm")) <= before
+    assert named == []
 
 
 @pytest.mark.parametrize("method", ["thread", "process", "auto"])

@@ -8,7 +8,8 @@ import random
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType
+from functools import cache
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -45,7 +46,20 @@ def _number(thing: Any) -> int:
 
 def _is_local_class(thing: Any) -> bool:
     """Whether a fresh interpreter cannot import it. Sent back by value, it would overwrite the original."""
-    return isinstance(thing, type) and (thing.__module__ == "__main__" or "<locals>" in thing.__qualname__)
+    return isinstance(thing, type) and ("<locals>" in thing.__qualname__ or _goes_by_value(thing.__module__))
+
+
+@cache
+def _goes_by_value(name: str | None) -> bool:
+    """True of the main script, and of modules that were loaded from a path rather than found by name."""
+    module = sys.modules.get(name or "")
+    if name is None or not getattr(module, "__file__", None) or name == "__main__":
+        return name == "__main__"
+    top = name.partition(".")[0]
+    if any(finder.find_spec(top, None) for finder in sys.meta_path):
+        return False
+    cloudpickle.register_pickle_by_value(module)
+    return True
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -58,6 +72,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(thing)
         if kind is np.ndarray:
             return NotImplemented
+        if kind is FunctionType or kind is ModuleType:
+            _goes_by_value(thing.__module__ if kind is FunctionType else thing.__name__)
         if kind is CodeType:  # cloudpickle would drop the file's name, and with it the source in tracebacks
             return marshal.loads, (marshal.dumps(thing),)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):

@@ -266,10 +266,11 @@ class _Minder:
             job.place = None
             return
         self.jobs.popleft()
-        where = f"in {job.place.describe(job.task.chunk)}" if job.place else "before its first element"
         how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        when = "on one element" if job.place else "before it came to an element"
         advice = "The system may be out of memory." if status == -9 else "To see why, run with workers=0."
-        settle(job.task, None, WorkerError(f"A worker died twice, the second time {where} ({how}). {advice}"))
+        error = WorkerError(f"A worker died twice {when} ({how}). {advice}")
+        settle(job.task, Outcome(error=error, place=job.place))
 
 
 def _spawn(arguments: list[Any]) -> tuple[subprocess.Popen[bytes], Channel]:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
-from concurrent.futures import wait as wait_for
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -23,6 +23,10 @@ T = TypeVar("T")
 _TASKS_PER_WORKER = 2  # one running and one waiting, so that a worker never waits for the loader
 
 
+class Stopped(BaseException):
+    """Unwinds a driver that is no longer wanted. Not an Exception, which stages keep until its turn."""
+
+
 @dataclass
 class _Flight:
     piece: Piece
@@ -37,7 +41,7 @@ class Run:
         self._under_way: dict[Future[Any], None] = {}
         self._reserved = 0
         self._steps = 0
-        self._whereabouts: Callable[[], str] = lambda: "the pipeline"
+        self._whereabouts: Callable[[], str] = _somewhere
         self._stopped = False
 
     def compute(self, stage: object, pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -55,7 +59,7 @@ class Run:
                     except Exception as error:  # it comes after the elements before it
                         parts, failure = None, error
                     if self._stopped:
-                        raise CancelledError
+                        raise Stopped
                 if not flights:
                     break
                 yield from self._land(flights.popleft(), pace)
@@ -86,13 +90,13 @@ class Run:
 
     def report(self, whereabouts: Callable[[], str]) -> None:
         if self._stopped:
-            raise CancelledError
+            raise Stopped
         self._steps += 1
         self._whereabouts = whereabouts
 
     def stop(self) -> None:
-        """From any thread. The driver raises CancelledError at its next step."""
-        self._stopped = True
+        """From any thread. The driver raises Stopped at its next step."""
+        self._stopped, self._whereabouts = True, _somewhere  # it held a task, and so a batch
         for future in list(self._under_way):
             future.cancel()
 
@@ -133,14 +137,16 @@ class Run:
             yield piece
             return
         outcome = self._outcome(flight, pace)
-        if outcome.error is None:
-            inputs = [node.values for node in chunk.walk() if isinstance(node, Ready)]
-            size = estimate_bytes(outcome.values) + sum(map(estimate_bytes, inputs))
-            away = flight.task is not None
-            pace.record(len(chunk), chunk.weight(), outcome.seconds, size, self._settings.task_bytes, away)
-        if len(outcome.values):
-            yield piece.cut(0, len(outcome.values)).holding(Ready(outcome.values, chunk.namer()))
-        outcome.raise_if_failed(chunk)
+        if outcome.error is not None:
+            # The elements before the failure come out, as they would have under any other cut.
+            if sound := outcome.place and outcome.place.first_affected(chunk):
+                yield from self._land(self._launch(piece.cut(0, sound), pace), pace)
+            outcome.raise_if_failed(chunk)
+        inputs = [node.values for node in chunk.walk() if isinstance(node, Ready)]
+        size = estimate_bytes(outcome.values) + sum(map(estimate_bytes, inputs))
+        away = flight.task is not None
+        pace.record(len(chunk), sum(map(len, inputs)), outcome.seconds, size, self._settings.task_bytes, away)
+        yield piece.holding(Ready(outcome.values, chunk.namer()))
 
     def _outcome(self, flight: _Flight, pace: Pace) -> Outcome:
         chunk, task = flight.piece.chunk, flight.task
@@ -171,7 +177,13 @@ class Run:
     def _result(self, future: Future[T], whereabouts: Callable[[], str]) -> T:
         self.report(whereabouts)
         if not self.in_background:
-            self.watch(lambda seconds: wait_for([future], seconds).done)
+            self.watch(partial(_is_done_within, future))
+        try:
+            error = future.exception()
+        except CancelledError:
+            raise Stopped from None
+        if error:  # raised from here, to keep the standard library out of the traceback
+            raise error
         return future.result()
 
     def _tasks(self) -> list[Task]:
@@ -186,9 +198,19 @@ class Run:
         return f"a worker that is starting, or in {stages}, at or after {awaited.chunk.namer()(0)}"
 
 
+def _somewhere() -> str:
+    return "the pipeline"
+
+
+def _is_done_within(future: Future[Any], seconds: float | None) -> bool:
+    with suppress(TimeoutError):
+        future.exception(seconds)
+    return future.done()
+
+
 def _describe(chunk: Chunk, attempt: Attempt) -> str:
     place = attempt.place()
-    return place.describe(chunk) if place else "the pipeline"
+    return place.describe(chunk) if place else _somewhere()
 
 
 def _cut(pieces: Iterator[Piece], pace: Pace) -> Iterator[Piece]:

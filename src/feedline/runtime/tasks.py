@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,33 +15,36 @@ from feedline.stages.chunks import Applied, Chunk, Grouped, Work
 from feedline.stages.values import Values
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """One element at one op of a chunk, in numbers that mean the same in every process."""
 
-    prefix: int  # how much of the chunk was being computed
     node: int
-    index: int  # type: ignore[assignment]
+    index: int
 
     def describe(self, chunk: Chunk) -> str:
-        node = list(_prefix(chunk, self.prefix).walk())[self.node]
+        node = list(chunk.walk())[self.node]
         assert isinstance(node, (Applied, Grouped))
         return f"{node.op.label}, at {node.namer()(self.index)}"
+
+    def first_affected(self, chunk: Chunk) -> int:
+        """The first of the chunk's own elements that needs this one."""
+        return int(_affected(chunk, list(chunk.walk())[self.node], np.array([self.index])).min())
 
 
 @dataclass
 class Outcome:
-    """The results of a whole chunk, or of the elements before the first that failed."""
+    """The results of a whole chunk, or what went wrong and where."""
 
-    values: Values
-    seconds: float
+    values: Values = None
+    seconds: float = 0.0
     error: BaseException | None = None
     place: Place | None = None
 
     def raise_if_failed(self, chunk: Chunk) -> None:
-        error = self.error
+        error, self.error = self.error, None
         if error is None:
             return
-        self.error = None
         if isinstance(error, StopIteration):  # it would end the caller's loop as if the epoch were over
             cause, error = without_our_frames(error), RuntimeError("A function raised StopIteration.")
             error.__cause__ = cause
@@ -50,44 +53,29 @@ class Outcome:
         raise error
 
 
+@dataclass(frozen=True)
 class Attempt:
     """Computes a chunk. Another thread may ask where it is."""
 
-    def __init__(self, chunk: Chunk, work: Work) -> None:
-        self._chunk = self._part = chunk
-        self._work = work
+    chunk: Chunk
+    work: Work
 
     def place(self) -> Place | None:
-        part, current = self._part, self._work.current
-        for number, node in enumerate(part.walk()):
+        current = self.work.current
+        for number, node in enumerate(self.chunk.walk()):
             if current and node is current[0]:
-                return Place(len(part), number, min(len(current[1]), len(node) - 1))
+                return Place(number, min(len(current[1]), len(node) - 1))
         return None
 
     def run(self) -> Outcome:
-        began, outcome = time.perf_counter(), Outcome([], 0.0)
-        # After a failure, the elements before it are computed again: they must come out as in any other cut.
-        while len(self._part):
-            try:
-                outcome.values = self._part.compute(self._work)
-                break
-            except Exception as error:
-                outcome.error, outcome.place = error, self.place()
-                self._part = _prefix(self._chunk, self._first_affected(outcome.place))
-        self._work.current = None
-        self._work.arrays.clear()
-        outcome.seconds = time.perf_counter() - began
-        return outcome
-
-    def _first_affected(self, place: Place | None) -> int:
-        if place is None:
-            return 0
-        node = list(self._part.walk())[place.node]
-        return int(_affected(self._part, node, np.array([place.index])).min())
-
-
-def _prefix(chunk: Chunk, count: int) -> Chunk:
-    return chunk if count == len(chunk) else chunk.take(slice(0, count))
+        began = time.perf_counter()
+        try:
+            return Outcome(self.chunk.compute(self.work), time.perf_counter() - began)
+        except Exception as error:
+            return Outcome(error=error, place=self.place())
+        finally:
+            self.work.current = None
+            self.work.arrays.clear()
 
 
 def _affected(chunk: Chunk, node: Chunk, failed: Indices) -> Indices:
@@ -109,11 +97,9 @@ class Task(Future[Outcome]):
         self.place: Callable[[], Place | None] = lambda: None
 
 
-def settle(
-    future: Future[Outcome] | Future[object], result: object, error: BaseException | None = None
-) -> None:
+def settle(future: Future[Any], result: object, error: BaseException | None = None) -> None:
     with suppress(InvalidStateError):  # it was cancelled
-        future.set_result(result) if error is None else future.set_exception(error)  # type: ignore[arg-type]
+        future.set_result(result) if error is None else future.set_exception(error)
 
 
 class CannotTravel(TypeError):

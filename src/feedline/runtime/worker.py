@@ -151,7 +151,7 @@ class _Worker:
 
     def _compute(self, chunk: Chunk, one_by_one: bool) -> Outcome:
         if self._failed_init:
-            return Outcome([], 0.0, self._failed_init)
+            return Outcome(error=self._failed_init)
         work = Work(self._arena.empty)
         if one_by_one:
             work = _AnnouncingWork(self._arena.empty, one_by_one=True)

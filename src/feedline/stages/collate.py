@@ -29,6 +29,8 @@ def collate(samples: Values, work: Work, path: str = "") -> Any:
                 return np.array(samples, _PLAIN[type(first)])
             except OverflowError:
                 return _numbers(samples)
+    if kinds <= {np.str_, np.bytes_}:
+        return [sample.item() for sample in samples]
     if is_structure(first):
         return _by_field(samples, kinds, work, path)
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
@@ -47,7 +49,7 @@ def _from_columns(column: Values, work: Work, path: str) -> Any:
         return column.each(lambda inner: collate(inner, work, path)).columns
     array = column.array if isinstance(column, Integers) else column
     if isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind in "OSTU":
-        return collate(rows(column) if array.dtype.kind == "O" else array.tolist(), work, path)
+        return collate(rows(column), work, path)
     return array
 
 
