@@ -19,9 +19,7 @@ PACKAGES = (
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = (header, ["---"] * len(header), *rows)
-    return "\n".join(
-        "| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |" for line in lines
-    )
+    return "\n".join("| " + " | ".join(str(cell).replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
 def ratio(outcome: Outcome, line: Line) -> float | None:

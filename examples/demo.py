@@ -120,9 +120,7 @@ def compare_runs(images: Images, folder: Path) -> bool:
     train_and_kill(images, checkpoint, last_step=saved_step + 3)
 
     epoch, batch = divmod(saved_step, steps)
-    print(
-        f"\n3. Resuming with 3 workers from step {saved_step}: {batch} of {steps} batches into epoch {epoch}."
-    )
+    print(f"\n3. Resuming with 3 workers from step {saved_step}: {batch} of {steps} batches into epoch {epoch}.")
     resumed = train(images, workers=3, checkpoint=checkpoint)
 
     print(f"\nAccuracy on {len(images.test)} held-out images: {accuracy(images, resumed):.1%}")

@@ -144,9 +144,7 @@ def test_wrong_batches_from_workers_are_refused():
 
 def test_wrong_tar_samples_are_refused(corpus):
     check = archives.truth(corpus).check
-    samples = [
-        {"__key__": key, **fields} for key, fields in corpora.read_samples(corpus, corpora.TEXT_SHARDS)
-    ]
+    samples = [{"__key__": key, **fields} for key, fields in corpora.read_samples(corpus, corpora.TEXT_SHARDS)]
     check(samples)
     first = samples[0]
     for wrong in ([first, first], [first | {"py": first["txt"]}], [first | {"py": memoryview(first["py"])}]):
@@ -166,9 +164,7 @@ def pillow_batch(corpus, size, resample=Image.BILINEAR):
     return {"jpg": pixels.transpose(0, 3, 1, 2).astype(np.float32), "cls": np.array(labels)}
 
 
-@pytest.mark.parametrize(
-    ("truth", "size"), [(photo_truth.training_truth, 224), (photo_truth.thumbnail_truth, 64)]
-)
+@pytest.mark.parametrize(("truth", "size"), [(photo_truth.training_truth, 224), (photo_truth.thumbnail_truth, 64)])
 def test_wrong_images_are_refused(corpus, truth, size):
     check, batch = truth(corpus).check, pillow_batch(corpus, size)
     check([batch])

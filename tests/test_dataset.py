@@ -31,9 +31,7 @@ def test_an_endless_dataset_has_indices_but_no_length():
         endless[-1]
 
 
-@pytest.mark.parametrize(
-    "arguments", [(0,), (9, 2, -3), (2**63 - 2, 2**63 + 2), (-(10**30), 10**30, 7), (10**19,)]
-)
+@pytest.mark.parametrize("arguments", [(0,), (9, 2, -3), (2**63 - 2, 2**63 + 2), (-(10**30), 10**30, 7), (10**19,)])
 def test_range_is_as_the_builtin_at_any_size(arguments):
     ours, builtin = fl.range(*arguments), range(*arguments)
     for which in (slice(5), slice(-3, None), slice(None, -4, -1)):
@@ -59,6 +57,7 @@ def test_range_is_as_the_builtin_at_any_size(arguments):
         (lambda: fl.range(9).shard(0, 2), "'drop', 'pad', 'uneven'"),
         (lambda: fl.range(9).shard(0, 2, "drop").filter(bool), "uneven"),
         (lambda: fl.range(9).shard(0, 2, "pad").map(abs).shuffle(0), "before shard"),
+        (lambda: fl.range(9).batch(2).shard(0, 2, "pad"), "before batch"),
         (lambda: fl.range(9).split([4, 4], 0), "add up to 9"),
         (lambda: fl.range(9).split([1.5, -0.5], 0), "add up to 1"),
         (lambda: fl.range(2)[[True, False]], "flatnonzero"),

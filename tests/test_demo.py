@@ -15,9 +15,7 @@ SUCCESS = "The weights equal those of the uninterrupted run, bit for bit."
 @pytest.fixture
 def run_demo(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return lambda *arguments: subprocess.run(
-        [sys.executable, DEMO, *arguments], capture_output=True, text=True
-    )
+    return lambda *arguments: subprocess.run([sys.executable, DEMO, *arguments], capture_output=True, text=True)
 
 
 def photo_members(count=120):

@@ -1,5 +1,6 @@
 """Epochs and state."""
 
+import collections
 import copy
 import json
 import pickle
@@ -59,9 +60,7 @@ def test_case_6_a_first_state_loads_has_the_same_keys_and_starts_nothing(setting
     first = saved(loader)
     assert (threading.active_count(), psutil.Process().children()) == (threads, [])
     later = state_after(dataset, 2)
-    assert {key: type(value) for key, value in first.items()} == {
-        key: type(value) for key, value in later.items()
-    }
+    assert {key: type(value) for key, value in first.items()} == {key: type(value) for key, value in later.items()}
     assert plain(list(restored(dataset, first))) == plain(list(dataset))
 
 
@@ -96,6 +95,7 @@ def test_moving_the_files_and_editing_late_maps_is_fine(tmp_path):
         ({"epoch": "1"}, "not a state"),
         ({"position": "[1,"}, "damaged"),
         ({"position": "-3"}, "damaged"),
+        ({"position": "10"}, "damaged"),
     ],
 )
 def test_a_foreign_or_damaged_state_is_refused_and_changes_nothing(change, message):
@@ -214,6 +214,13 @@ def test_start_prefetch_computes_before_the_first_next():
         loader.start_prefetch()
         assert called.wait(10)
         assert list(loader) == [0, 1, 2, 3]
+
+
+def test_torch_output_keeps_the_type_of_a_custom_batch():
+    pytest.importorskip("torch")
+    dataset = fl.range(2).batch(2, collate=lambda xs: collections.UserDict(x=np.array(xs)))
+    (batch,) = fl.Loader(dataset, output="torch")
+    assert (type(batch), batch["x"].numel()) == (collections.UserDict, 2)
 
 
 def test_torch_output_shares_memory_and_keeps_the_rest(settings):

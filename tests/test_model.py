@@ -90,9 +90,7 @@ def extend(draw, p, shards):
     indexed = isinstance(ds, fl.MapDataset)
     steps = {
         "map": lambda: p.then(ds.map(lambda x: x * 3 + n), lambda xs: [x * 3 + n for x in xs]),
-        "index": lambda: p.then(
-            ds.map_with_index(lambda i, x: x + i), lambda xs: [x + i for i, x in enumerate(xs)]
-        ),
+        "index": lambda: p.then(ds.map_with_index(lambda i, x: x + i), lambda xs: [x + i for i, x in enumerate(xs)]),
         "random_map": lambda: drawn(p, ds.random_map(lambda x, rng: x * 10 + int(rng.integers(10)), n)),
         "seeded map": lambda: drawn(p, ds.map(lambda x: x * 10 + np.random.randint(10), seed=n)),
         "filter": lambda: p.then(ds.filter(lambda x: x % n), lambda xs: [x for x in xs if x % n]),
@@ -136,9 +134,7 @@ def dealt(items, rank, world, remainder, size):
     samples = [(x, True) for x in items]
     if remainder == "pad":
         samples += [(x, False) for x in items[-1:]] * (-len(items) % world)
-    batches = [
-        {"x": [x for x, _ in run], "valid": [v for _, v in run]} for run in runs(samples[rank::world], size)
-    ]
+    batches = [{"x": [x for x, _ in run], "valid": [v for _, v in run]} for run in runs(samples[rank::world], size)]
     return batches if remainder == "pad" else [{"x": batch["x"]} for batch in batches]
 
 
@@ -147,6 +143,8 @@ def check(data, shards, ways):
     for _ in range(data.draw(st.integers(0, 4))):
         p = extend(data.draw, p, shards)
     remainder = data.draw(st.sampled_from(["drop", "pad", "uneven"]))
+    if remainder == "pad":
+        p = p.then(p.dataset.take(10**6), list)  # padding straight after a batch is refused
 
     def layout():
         world = data.draw(st.integers(1, 4))

@@ -107,6 +107,4 @@ def with_torchvision(augment, corpus, decoder, workers):
     steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
     decode = decode_with_pillow if decoder == "PIL" else decode_with_torchvision
     photos = PhotoFiles(labelled_files(corpus), decode, v2.Compose(steps))
-    return torch.utils.data.DataLoader(
-        photos, BATCH, shuffle=augment, num_workers=workers, persistent_workers=True
-    )
+    return torch.utils.data.DataLoader(photos, BATCH, shuffle=augment, num_workers=workers, persistent_workers=True)

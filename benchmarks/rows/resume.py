@@ -19,9 +19,7 @@ class Resume:
     batches_before: int
 
     def measure(self, contender, corpus, effort):
-        return 1 / isolated(
-            seconds_to_resume, contender, corpus, *saved(contender, corpus, self.batches_before)
-        )
+        return 1 / isolated(seconds_to_resume, contender, corpus, *saved(contender, corpus, self.batches_before))
 
     def show(self, score):
         return f"{1 / score:.3g} s" if score <= 1 else f"{1000 / score:.3g} ms"

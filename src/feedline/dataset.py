@@ -76,9 +76,7 @@ class Dataset(Generic[T]):
         >>> list(fl.range(3).map(lambda x: x * 10))
         [0, 10, 20]
         """
-        return (
-            self._map(Call("map", function)) if seed is None else self._map(CallSeeded("map", function), seed)
-        )
+        return self._map(Call("map", function)) if seed is None else self._map(CallSeeded("map", function), seed)
 
     def map_with_index(self, function: Callable[[int, T], Any]) -> Self:
         """`function(index, x)`, where the index counts this dataset's elements, before any sharding.
@@ -102,9 +100,7 @@ class Dataset(Generic[T]):
         [0, 1, 2, 3]
         """
         if not self.stage.indexed:
-            raise TypeError(
-                "A stream cannot be shuffled whole. Shuffle before filter, or use fl.stream(seed=)."
-            )
+            raise TypeError("A stream cannot be shuffled whole. Shuffle before filter, or use fl.stream(seed=).")
         if self.stage.length is None:
             raise TypeError("An endless dataset cannot be shuffled: call shuffle before repeat.")
         if self.stage.length > LONGEST:
@@ -140,9 +136,7 @@ class Dataset(Generic[T]):
         """
         return IterDataset(Expand(self._free_to_vary("filter"), Keep("filter", predicate), "filter"))
 
-    def batch(
-        self, size: int, drop_remainder: bool = False, collate: Callable[[list[T]], Any] | None = None
-    ) -> Self:
+    def batch(self, size: int, drop_remainder: bool = False, collate: Callable[[list[T]], Any] | None = None) -> Self:
         """Stacks the leaves of dicts, tuples and dataclasses; str and bytes become lists.
 
         >>> list(fl.source([{"x": 1, "s": "a"}, {"x": 2, "s": "b"}]).batch(2))
@@ -168,6 +162,10 @@ class Dataset(Generic[T]):
             raise ValueError(f"rank must be below world_size, and {rank} is not below {world_size}.")
         if remainder is not None or (world_size > 1 and not self.stage.endless):
             one_of("On finite data, remainder", remainder, get_args(Remainder))
+        if remainder == "pad" and isinstance(next(s for s in chain(self.stage) if not isinstance(s, Map)), Batch):
+            raise ValueError('remainder="pad" would repeat whole batches unmarked. Put shard before batch.')
+        if (self.stage.length or 0) > LONGEST:
+            raise ValueError(f"shard takes at most 2**62 elements, not {self.stage.length}. Use take first.")
         return self._then(Shard(self._unpadded("shard"), rank, world_size, remainder))
 
     def pipe(self, function: Callable[..., U], /, *args: Any, **kwargs: Any) -> U:
@@ -191,15 +189,13 @@ class Dataset(Generic[T]):
     def _seed(self, kind: type, seed: int, *salt: int) -> Seed:
         """Salted with the stage's kind and how many of that kind precede it, so that no two share draws."""
         seed = whole_number("seed", seed)
-        before = sum(
-            isinstance(step, kind) and getattr(step, "seed", None) is not None for step in chain(self.stage)
-        )
+        before = sum(isinstance(step, kind) and getattr(step, "seed", None) is not None for step in chain(self.stage))
         return Seed(seed, digest(kind.__name__.lower(), before, seed, *salt))
 
     def _unpadded(self, method: str) -> Stage:
         if isinstance(self.stage, Shard) and self.stage.remainder == "pad" and not self.stage.endless:
             raise ValueError(
-                f'{method} would hide which elements shard(remainder="pad") added. Put it before shard, or after batch.'
+                f'{method} would hide what shard(remainder="pad") added. Put it before shard, or after shard and batch.'
             )
         return self.stage
 
@@ -266,10 +262,7 @@ class MapDataset(Dataset[T]):
         counts, parent = _counts(sizes, self.known_length()), self._unpadded("split")
         salted = self._seed(Split, seed)
         starts = accumulate(counts, initial=0)
-        parts = [
-            self._then(Split(parent, salted, start, count))
-            for start, count in zip(starts, counts, strict=False)
-        ]
+        parts = [self._then(Split(parent, salted, start, count)) for start, count in zip(starts, counts, strict=False)]
         # A split holds earlier shuffles still to keep its members, so their job is done again after it.
         return [part.shuffle(seed) for part in parts] if parent.reshuffles else parts
 
@@ -306,9 +299,7 @@ def require_dataset(dataset: Dataset[U]) -> Dataset[U]:
 def _as_indices(which: Any) -> NDArray[Any]:
     indices = np.asarray(which)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
-        raise TypeError(
-            "Index a dataset with an int, a slice or a flat list of ints. For a mask, use np.flatnonzero."
-        )
+        raise TypeError("Index a dataset with an int, a slice or a flat list of ints. For a mask, use np.flatnonzero.")
     return indices.astype(np.int64)
 
 
@@ -319,6 +310,4 @@ def _counts(sizes: Sequence[float], length: int) -> list[int]:
         if math.isclose(sum(sizes), 1) and not all(isinstance(size, (int, np.integer)) for size in sizes):
             ends = [round(end * length) for end in accumulate(sizes[:-1])]
             return [stop - start for start, stop in zip([0, *ends], [*ends, length], strict=True)]
-    raise ValueError(
-        f"split needs counts that add up to {length}, or fractions that add up to 1, not {list(sizes)}."
-    )
+    raise ValueError(f"split needs counts that add up to {length}, or fractions that add up to 1, not {list(sizes)}.")

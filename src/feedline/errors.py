@@ -30,5 +30,5 @@ def without_our_frames(error: BaseException) -> BaseException:
         entry = entry.tb_next
     trimmed = None
     for entry in reversed(kept):
-        trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno or 0)
     return error.with_traceback(trimmed)

@@ -10,7 +10,6 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"This needs {module}, which comes with feedline's '{extra}' extra: "
-            f"pip install 'feedline[{extra}]'",
+            f"This needs {module}, which comes with feedline's '{extra}' extra: pip install 'feedline[{extra}]'",
             name=error.name,
         ) from error

@@ -12,7 +12,7 @@ from feedline.dataset import Dataset, require_dataset
 from feedline.errors import without_our_frames
 from feedline.runtime import host
 from feedline.runtime.engine import Engine, Method, Settings
-from feedline.runtime.feed import Feed, start_feed
+from feedline.runtime.feed import Feed, make_feed
 from feedline.runtime.output import Output, converter
 from feedline.runtime.plan import Point, plan_for
 
@@ -129,11 +129,11 @@ class Loader(Generic[T]):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The epoch that the position is in."""
         return self._hand.point().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass `epoch`. The current epoch keeps the position; one below a restored one is ignored."""
+        """Makes the next pass `epoch`. A restored position in it is kept; epochs below that are ignored."""
         if whole_number("epoch", epoch, 0) < self._restored_epoch:
             return
         if epoch != self.epoch:
@@ -154,7 +154,7 @@ class Loader(Generic[T]):
 
     def start_prefetch(self) -> None:
         """Starts on the next batches now, say while the model is being built."""
-        self._feed()
+        self._feed().start()
 
     def close(self) -> None:
         """Ends all threads and processes. The position stays, and another pass would start new ones."""
@@ -178,14 +178,12 @@ class Loader(Generic[T]):
 
     def _feed(self) -> Feed:
         if self._running is None or self._running.pid != os.getpid():
-            self._running = _Running(Engine(self._settings))
-            self._finalizer = weakref.finalize(self, self._running.close)
+            running = _Running(Engine(self._settings, self._plan.ops))
+            self._finalizer, self._running = weakref.finalize(self, running.close), running
         if self._running.feed is None:
             self._put_down(point := self._hand.point())
-            if not point.begun and not self._goes_on:
-                point = Point(point.epoch)  # in this process, the source has already seen the last epoch end
             convert = converter(self._output, self._device)
-            self._running.feed = start_feed(self._plan, self._running.engine, point, convert)
+            self._running.feed = make_feed(self._plan, self._running.engine, point, convert)
         return self._running.feed
 
     def _put_down(self, point: Point) -> None:
@@ -203,7 +201,8 @@ class Loader(Generic[T]):
             running.feed = None
             feed.cancel()
             # Never two drivers at once: a user's source or function may not be thread-safe.
-            feed.join(self._settings.timeout or 1e8)
+            if not feed.join(self._settings.timeout or 1e8):
+                raise TimeoutError("The pipeline is stuck in a source or a function, and cannot be started again.")
 
     def _begin(self, new: "_Pass[T]") -> None:
         point = self._hand.point()
@@ -211,7 +210,7 @@ class Loader(Generic[T]):
             if old := self._pass():
                 old.over, old.superseded = old.over or old.epoch != point.epoch, True
             if point.begun and not self._goes_on:
-                self._move(Point(point.epoch + (not self._epoch_is_chosen)))
+                self._move(Point(point.epoch) if self._epoch_is_chosen else self._plan.next_epoch(point))
         new.epoch, self._pass = self.epoch, weakref.ref(new)
 
     def _next(self, current: "_Pass[T]") -> Iterator[T] | None:

@@ -44,9 +44,7 @@ def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]
     ['a', 'b']
     """
     if not (isinstance(iterable, Iterable) or callable(iterable) or hasattr(iterable, "__getitem__")):
-        raise TypeError(
-            f"fl.iterate needs an iterable or a generator function, not a {type(iterable).__name__}."
-        )
+        raise TypeError(f"fl.iterate needs an iterable or a generator function, not a {type(iterable).__name__}.")
     return IterDataset(Iterate(iterable))
 
 
@@ -56,9 +54,7 @@ def read(paths: Paths, format: Format | None = None) -> MapDataset[Any]:
     return MapDataset(Read(Records(files, format), repr(format)))
 
 
-def stream(
-    paths: Paths, format: Format | None = None, seed: int | None = None, parallel: int = 8
-) -> IterDataset[Any]:
+def stream(paths: Paths, format: Format | None = None, seed: int | None = None, parallel: int = 8) -> IterDataset[Any]:
     """Reads `parallel` files at a time, compressed ones too, taking a sample from each in turn.
 
     With a seed, the files come in a new order each epoch.

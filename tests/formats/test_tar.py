@@ -72,9 +72,7 @@ def test_case_33_a_field_twice_is_an_error(tmp_path, any_window, field):
 
 
 def test_case_34_interleaved_members(tmp_path, any_window):
-    path = write(
-        tmp_path / "x.tar", tar_bytes([(name, name.encode()) for name in ["0.a", "1.a", "0.b", "1.b"]])
-    )
+    path = write(tmp_path / "x.tar", tar_bytes([(name, name.encode()) for name in ["0.a", "1.a", "0.b", "1.b"]]))
     assert indexed(path) == [
         {"__key__": "0", "a": b"0.a", "b": b"0.b"},
         {"__key__": "1", "a": b"1.a", "b": b"1.b"},
@@ -84,9 +82,7 @@ def test_case_34_interleaved_members(tmp_path, any_window):
 
 
 @pytest.mark.parametrize(("returning", "caught"), [("3", True), ("95", True), ("85", False)])
-def test_case_34_the_first_and_latest_keys_are_remembered(
-    tmp_path, any_window, monkeypatch, returning, caught
-):
+def test_case_34_the_first_and_latest_keys_are_remembered(tmp_path, any_window, monkeypatch, returning, caught):
     monkeypatch.setattr("feedline.formats.tar.streamed.REMEMBERED_KEYS", 8)
     monkeypatch.setattr("feedline.formats.tar.streamed._LOOKAHEAD_BYTES", 10 * 2048)
     path = write(tmp_path / "x.tar", tar_bytes([*members_of(numbered(100)), (f"{returning}.c", b"")]))
@@ -252,9 +248,7 @@ values = st.binary(max_size=20) | st.sampled_from([NESTED, NESTED[:512], bytes(1
 fields = st.dictionaries(st.sampled_from(["a", "b.c", "JPG", "é" * 9]), values, min_size=1)
 
 
-@settings(
-    derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
-)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck))
 @given(
     st.dictionaries(keys, fields, max_size=6),
     st.sampled_from(["gnu", "pax"]),
@@ -271,9 +265,7 @@ def test_same_samples_as_tarfile_from_every_offset(tmp_path_factory, contents, f
     with mock.patch.object(headers, "WINDOW_BYTES", 512 * blocks):
         assert both_ways(path) == expected
         for done, offset in enumerate([0, *ends]):
-            rest = [
-                row for b in scan(file, tar, offset) for row in zip(b.samples, b.keys, b.ends, strict=True)
-            ]
+            rest = [row for b in scan(file, tar, offset) for row in zip(b.samples, b.keys, b.ends, strict=True)]
             assert rest == list(zip(expected, contents, ends, strict=True))[done:]
 
 

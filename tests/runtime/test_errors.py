@@ -95,3 +95,17 @@ def test_awkward_exceptions_keep_their_type_across_processes(baggage):
 
     with fl.Loader(fl.range(3).map(fail), **PROCESSES) as loader, pytest.raises(Awkward, match="1 and 2"):
         list(loader)
+
+
+def test_a_function_may_change_the_dict_that_it_is_given(settings):
+    def relabel(sample):
+        sample["y"] = int(sample.pop("cls"))
+        return sample
+
+    samples = [{"cls": "bad" if n == 150 else str(n)} for n in range(200)]
+    for _ in range(2):
+        seen = []
+        with fl.Loader(fl.source(samples).map(relabel), **settings) as loader:
+            with pytest.raises(ValueError, match="element 150 "):
+                seen.extend(loader)
+        assert seen == [{"y": n} for n in range(150)]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -168,3 +169,19 @@ def test_a_forked_child_uses_its_own_workers_and_leaves_the_parents(tmp_path):
         print(list(batches) == list(range(1, 50_000)), flush=True)
     """
     assert run_script(tmp_path, program) == "True\nTrue\n"
+
+
+def test_programs_that_a_worker_starts_end_with_it():
+    dataset = fl.range(1).map(lambda x: subprocess.Popen(["sleep", "60"]).pid)
+    with fl.Loader(dataset, **PROCESSES) as loader:
+        program = psutil.Process(next(iter(loader)))
+    assert all_gone([program])
+
+
+def test_closing_during_the_start_keeps_no_copy_of_the_data():
+    dataset, descriptors = fl.source(np.ones((25_000, 1000), np.float32)).batch(2), psutil.Process().num_fds()
+    for pause in (0, 0.005, 0.02):
+        with fl.Loader(dataset, **PROCESSES) as loader:
+            loader.start_prefetch()
+            time.sleep(pause)
+    assert psutil.Process().num_fds() == descriptors

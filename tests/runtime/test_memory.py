@@ -1,5 +1,6 @@
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -79,3 +80,12 @@ def test_large_arrays_are_mapped_and_not_copied_into_workers(tmp_path, kind):
         assert np.array_equal(np.concatenate(list(loader)), view.sum(axis=1))
         anonymous = [sum(part.anonymous for part in w.memory_maps()) for w in psutil.Process().children()]
     assert max(anonymous) < 100e6
+
+
+def test_large_values_between_two_maps_are_not_held_for_a_whole_batch():
+    tracemalloc.start()
+    (batch,) = fl.range(300).map(lambda x: np.full(250_000, x)).map(np.max).batch(300)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch.tolist() == list(range(300))
+    assert peak < 20e6

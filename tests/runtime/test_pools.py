@@ -130,3 +130,42 @@ def test_tensors_travel_without_the_rest_of_their_storage():
     rows = places(fl.range(5).map(lambda at: table[at]), **PROCESSES)
     assert torch.equal(torch.stack(rows), table[:5])
     assert rows[0].untyped_storage().nbytes() == 8000
+
+
+def test_views_of_a_captured_array_are_not_mistaken_for_lent_memory():
+    table = np.arange(2_000_000, dtype=np.float32).reshape(2000, 1000)
+    dataset = fl.range(30).map(lambda at: {"x": table[at], "y": np.ones(50_000, np.float32)})
+    assert np.array_equal([sample["x"] for sample in places(dataset, **PROCESSES)], table[:30])
+
+
+@with_gil
+def test_auto_does_not_move_a_function_that_would_give_other_results(tmp_path, monkeypatch, caplog):
+    (tmp_path / "scaling.py").write_text("import time\nBY = 1\ndef f(x):\n    time.sleep(0.002)\n    return BY\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    import scaling
+
+    scaling.BY = 10
+    assert set(places(fl.range(900).map(scaling.f).batch(1).map(np.sum), workers=2)) == {10}
+    assert "worker_init" in caplog.text
+
+
+def test_case_14_auto_leaves_the_training_loops_generators_alone():
+    np.random.seed(0)
+    assert len(set(places(fl.range(300).map(lambda x: np.random.rand()), workers=2))) == 300
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_functions_see_the_globals_that_worker_init_sets_and_cached_helpers(tmp_path):
+    program = """
+        import functools, feedline as fl
+        connection = None
+        def init(index):
+            global connection
+            connection = 7
+        @functools.lru_cache(maxsize=4)
+        def double(x):
+            return 2 * x
+        dataset = fl.range(3).filter(lambda x: connection).map(lambda x: double(x) + connection)
+        print(list(fl.Loader(dataset, workers=2, method="process", worker_init=init)))
+    """
+    assert run_script(tmp_path, program) == "[7, 9, 11]\n"

@@ -53,9 +53,7 @@ def test_case_25_nothing_is_cut_or_rounded(samples):
 
 
 def test_structures_are_kept_and_their_leaves_stacked():
-    result = batch(
-        [{"pair": Pair(n, [n, n]), "sample": Sample(n, "s"), "both": (0.5, True)} for n in range(3)]
-    )
+    result = batch([{"pair": Pair(n, [n, n]), "sample": Sample(n, "s"), "both": (0.5, True)} for n in range(3)])
     assert (result["pair"].left.dtype, result["pair"].right.shape) == (np.int64, (3, 2))
     assert (result["sample"].x.tolist(), result["sample"].name) == ([0, 1, 2], ["s"] * 3)
     assert [column.dtype for column in result["both"]] == [np.float64, np.bool_]
@@ -130,3 +128,10 @@ def test_rows_written_into_the_batch_are_not_copied(tmp_path):
             assert result["row"][:, 5].tolist() == list(range(300))[at * 7 : at * 7 + 7]
     (mirrored,) = fl.range(3).map(InPlace()).map(lambda s: s["row"][::-1]).batch(3)
     assert mirrored[:, 0].tolist() == [0, 1, 2]
+
+
+def test_what_is_not_plainly_numbers_is_left_alone():
+    torch, pillow = pytest.importorskip("torch"), pytest.importorskip("PIL.Image")
+    for sample in ([pillow.new("L", (2, 2))], [torch.ones(2, dtype=torch.bfloat16)], []):
+        assert all(one is sample for one in batch([sample, sample]))
+    assert batch([np.ma.array([1, 2], mask=[0, 1])] * 2).mask.tolist() == [[False, True]] * 2

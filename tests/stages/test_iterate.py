@@ -1,3 +1,5 @@
+import queue
+
 import numpy as np
 import pytest
 from helpers import INLINE, epochs, restored, saved, state_after, take
@@ -115,3 +117,22 @@ def test_elements_before_a_failure_come_out(settings):
     with fl.Loader(fl.iterate(failing), **settings) as loader, pytest.raises(KeyError, match="element 1000 "):
         seen.extend(loader)
     assert seen == list(range(1000))
+
+
+@pytest.mark.parametrize("steps", [4, 10])
+def test_the_pass_after_a_break_does_not_depend_on_how_far_was_read_ahead(steps, settings):
+    reference = epochs(fl.iterate(Shuffling()), 3)
+    with fl.Loader(fl.iterate(Shuffling()), **settings) as loader:
+        list(loader)
+        loader.start_prefetch()
+        loader.close()
+        assert take(loader, steps) == reference[1][:steps]
+        assert list(loader) == reference[2 if steps == 10 else 0]
+
+
+def test_take_does_not_wait_for_more_of_a_live_source(settings):
+    live = queue.SimpleQueue()
+    for n in range(100):
+        live.put(n)
+    with fl.Loader(fl.iterate(lambda: iter(live.get, None)).take(100), timeout=5, **settings) as loader:
+        assert list(loader) == list(range(100))

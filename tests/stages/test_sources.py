@@ -35,3 +35,8 @@ def test_a_failure_in_getitems_names_its_element():
 def test_a_tuple_of_arrays_is_columns_and_any_other_tuple_is_samples():
     assert fl.source((np.arange(3), np.arange(3) * 2))[2] == (2, 4)
     assert list(fl.source(([1, 2], [3, 4]))) == [[1, 2], [3, 4]]
+
+
+def test_a_list_beside_an_array_is_a_column_too():
+    assert len(fl.source((np.zeros((100, 3)), list(range(100))))) == 100
+    assert fl.source({"x": np.arange(3), "name": tuple("abc")})[1] == {"x": 1, "name": "b"}

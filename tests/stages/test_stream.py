@@ -25,9 +25,7 @@ def test_a_seed_reorders_the_files_in_each_epoch(tmp_path):
 @pytest.mark.parametrize(("suffix", "mode"), [("tar", "w"), ("tar.gz", "w:gz")])
 def test_restore_at_every_step_with_samples_of_very_different_sizes(tmp_path, suffix, mode, settings):
     for at, (count, size) in enumerate([(9, 400_000), (14, 10), (3, 1_500_000), (7, 200_000)]):
-        samples = [
-            {"__key__": str(n), "cls": b"%d" % (100 * at + n), "bin": bytes(size)} for n in range(count)
-        ]
+        samples = [{"__key__": str(n), "cls": b"%d" % (100 * at + n), "bin": bytes(size)} for n in range(count)]
         write_tar(tmp_path / f"{at}.{suffix}", samples, mode)
     dataset = numbers(tmp_path, seed=3, parallel=3)
     reference = list(dataset)

@@ -62,9 +62,7 @@ def test_a_chunk_fills_one_array_row_by_row():
         load({"jpg": JPEG[:900]}, np.random.default_rng(1))
     last = load({"jpg": JPEG}, np.random.default_rng(2))
     assert requests == [(batch.shape, batch.dtype)]
-    assert (
-        first["jpg"].ctypes.data == batch[0].ctypes.data and last["jpg"].ctypes.data == batch[2].ctypes.data
-    )
+    assert first["jpg"].ctypes.data == batch[0].ctypes.data and last["jpg"].ctypes.data == batch[2].ctypes.data
     assert not np.isnan(batch[::2]).any()
 
 
@@ -150,7 +148,5 @@ def test_a_missing_extra_fails_in_the_constructor(monkeypatch):
 
 
 def test_importing_loads_no_image_library():
-    code = (
-        "import sys, feedline.vision; assert not {'PIL', 'simplejpeg', 'cykooz_resizer'} & set(sys.modules)"
-    )
+    code = "import sys, feedline.vision; assert not {'PIL', 'simplejpeg', 'cykooz_resizer'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.order.seeds import Indices
+
 _SAFE = 2**62
 
 
@@ -22,3 +24,10 @@ def look_up(numbers: range, indices: NDArray[Any]) -> NDArray[Any]:
 
 def index_array(numbers: list[int]) -> NDArray[Any]:
     return np.array(numbers, np.int64 if all(abs(number) < _SAFE for number in numbers) else object)
+
+
+def spread(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+    """All the members of the runs that have these starts and sizes, and the runs' bounds among them."""
+    bounds = np.zeros(len(sizes) + 1, np.int64)
+    sizes.cumsum(out=bounds[1:])
+    return (starts - bounds[:-1]).repeat(sizes) + np.arange(bounds[-1]), bounds

@@ -19,7 +19,7 @@ class Segment:
     address: int
     size: int
     owner: object  # frees the memory when it is collected
-    number: int = 0
+    number: int = 0  # by which a worker and its loader both know it; 0 if they do not
     last_used: int = 0
 
 
@@ -37,12 +37,6 @@ class Lease:
 
     def __del__(self) -> None:
         self._release()
-
-
-def lease_behind(array: Any) -> Lease | None:
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array if isinstance(array, Lease) else None
 
 
 def private_segment(size: int) -> Segment:

@@ -1,21 +1,23 @@
 """Owns a loader's pools, and decides where each chunk is computed."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from feedline.runtime import host
 from feedline.runtime.arena import Arena
+from feedline.runtime.handover import Handover
 from feedline.runtime.pace import Pace
 from feedline.runtime.processes import ProcessPool
 from feedline.runtime.tasks import Pool, Task
 from feedline.runtime.threads import ThreadPool
-from feedline.stages.chunks import Op, Ready
+from feedline.stages.chunks import Chunk, Op
+from feedline.stages.map import Call
 
 Method: TypeAlias = Literal["auto", "thread", "process"]
 
-_LARGEST_TASK = 4 << 20
+_LARGEST_TASK = 8 << 20
 _SLOWER_THAN_A_START = 0.1  # seconds
 
 
@@ -34,34 +36,49 @@ class Settings:
         return min(_LARGEST_TASK, self.memory_limit // (4 * max(self.workers, 2)))
 
 
+class _Init(Call):
+    """Travels with all the pipeline's ops, so that they see the globals that it sets."""
+
+    def __init__(self, function: Callable[[int], object], ops: Sequence[Op]) -> None:
+        super().__init__("worker_init", function)
+        self.ops = ops
+
+
 class Engine:
     """Starts nothing until it is needed."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, ops: Sequence[Op] = ()) -> None:
+        self.settings, self._ops = settings, ops
         self.arena = Arena(settings.memory_limit // 4)
         self.paces: defaultdict[object, Pace] = defaultdict(Pace)
         self._pools: dict[str, Pool] = {}
-        self._warming: list[Task] | None = None
         self._closed = False
 
-    def choose(self, ops: list[Op], pace: Pace) -> Pool | None:
-        """The pool for a chunk with these ops, or None for the thread that drives the pipeline."""
-        settings = self.settings
+    def choose(self, chunk: Chunk, pace: Pace, wait: Callable[[Task], object]) -> Pool | None:
+        """The pool for a chunk, or None for the thread that drives the pipeline."""
+        settings, ops = self.settings, chunk.ops() if self.settings.workers else []
         seeded = any(op.seeds_globals for op in ops)
-        if not settings.workers or (seeded and settings.method == "thread"):
+        if not ops or (seeded and settings.method == "thread"):
             return None
         if settings.method != "auto":
             return self._pool(settings.method)
         foreign = any(op.runs_user_code for op in ops)
         if seeded or (foreign and settings.worker_init and host.has_gil()):
             return self._pool("process")
+        if pace.must_stay:
+            return None
+        if pace.draws_globally:
+            return self._pool("process")
         if not foreign or not host.has_gil():
             return self._pool("thread") if pace.worth_threads or settings.worker_init else None
         # A user's function may not be thread-safe, so it stays on one thread until processes are ready.
-        if pace.must_stay or not pace.worth_processes:
-            return None
-        return self._pool("process") if self._warm(ops) or pace.seconds_each > _SLOWER_THAN_A_START else None
+        if pace.worth_processes and not pace.handed_over:
+            handover = pace.handover = pace.handover or Handover(chunk, self._pool("process"), settings.workers)
+            for task in handover.tasks if pace.seconds_each > _SLOWER_THAN_A_START else ():
+                wait(task)
+            if handover.is_ready():
+                pace.handed_over, pace.must_stay, pace.handover = True, not handover.agrees(), None
+        return self._pool("process") if pace.worth_processes and pace.handed_over and not pace.must_stay else None
 
     def may_fall_back(self, ops: list[Op]) -> bool:
         """Whether work that cannot pass between processes may be done on the driving thread instead."""
@@ -78,15 +95,8 @@ class Engine:
         self._closed = True
         while self._pools:
             self._pools.popitem()[1].close()
+        self.paces.clear()
         self.arena.close()
-
-    def _warm(self, ops: list[Op]) -> bool:
-        """Has every worker start and load `ops`, and says whether they all have."""
-        if self._warming is None:
-            self._warming = [Task(Ready(ops)) for _ in range(self.settings.workers)]
-            for task in self._warming:
-                self._pool("process").submit(task)
-        return all(task.done() for task in self._warming)
 
     def _pool(self, kind: str) -> Pool:
         if kind not in self._pools:
@@ -100,5 +110,6 @@ class Engine:
         settings = self.settings
         if kind == "process":
             heartbeat = settings.timeout and settings.timeout / 4
-            return ProcessPool(settings.workers, settings.worker_init, heartbeat, settings.memory_limit // 4)
+            init = _Init(settings.worker_init, self._ops) if settings.worker_init else None
+            return ProcessPool(settings.workers, init, heartbeat, settings.memory_limit // 4)
         return ThreadPool(settings.workers, self.arena, settings.worker_init if kind == "thread" else None)

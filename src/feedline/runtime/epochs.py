@@ -10,7 +10,6 @@ from feedline.order.seeds import Scope
 from feedline.runtime.plan import Plan, Point
 from feedline.runtime.run import Run
 from feedline.stages.chunks import Ready, Work
-from feedline.stages.iterate import Iterate
 from feedline.stages.pieces import Cursor, Mark, Piece
 from feedline.stages.stage import Context
 from feedline.stages.values import rows
@@ -29,7 +28,7 @@ def deliveries(
 ) -> Generator[Delivery, None, None]:
     # Epochs are joined before they are cut into tasks, so that the next is under way as this one ends.
     for piece in run.compute(
-        plan, _iterated_epoch(plan, run, start) if plan.iterates else _epochs(plan, run, start)
+        "delivery", _iterated_epoch(plan, run, start) if plan.iterates else _epochs(plan, run, start)
     ):
         batches = rows(piece.chunk.compute(Work()))
         yield Delivery(list(map(convert, batches)) if convert else batches[:], piece.mark)
@@ -56,15 +55,13 @@ def _iterated_epoch(plan: Plan, run: Run, start: Point) -> Iterator[Piece]:
     epoch, position = start
     if isinstance(position, dict):
         # A source with its own state may count its epochs, so it has to see the last one end.
-        for _ in plan.stage.open(position["after"], Context(run, Scope(epoch - 1))):
-            pass
+        next(plan.stage.open(position["after"], Context(run, Scope(epoch - 1))), None)
         position = None
     last: Callable[[], Any] = lambda: position  # noqa: E731
     for piece in plan.stage.open(position, Context(run, Scope(epoch))):
         last = partial(piece.mark, len(piece))
         yield replace(piece, mark=partial(_point, epoch, piece.mark, 0))
-    own_state = any(isinstance(step, Iterate) and step.history.has_state for step in plan.stage.walk())
-    yield _end(Point(epoch + 1, {"after": last()} if own_state and last() else None))
+    yield _end(plan.next_epoch(Point(epoch, last())))
 
 
 def _point(epoch: int, mark: Mark, last: int, k: int) -> Point:

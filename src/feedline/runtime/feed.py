@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Any, Protocol
 
 from feedline.runtime.engine import Engine
@@ -16,15 +17,18 @@ _FEWEST_WAITING = 3
 
 
 class Feed(Protocol):
+    def start(self) -> None: ...
+
     def get(self) -> Delivery: ...
 
     def cancel(self) -> None:
         """Drops what was prefetched, and returns at once."""
 
-    def join(self, seconds: float) -> None: ...
+    def join(self, seconds: float) -> bool:
+        """Whether it has stopped."""
 
 
-def start_feed(plan: Plan, engine: Engine, start: Point, convert: Callable[[Any], Any] | None) -> Feed:
+def make_feed(plan: Plan, engine: Engine, start: Point, convert: Callable[[Any], Any] | None) -> Feed:
     # Seeding the global generators is safe only on the caller's own thread, or in another process.
     settings = engine.settings
     run = Run(engine, settings.workers > 0 and not (plan.seeds_globals and settings.method == "thread"))
@@ -38,8 +42,13 @@ class _Foreground:
     def __init__(self, run: Run, source: Generator[Delivery, None, None]) -> None:
         self.get, self.cancel, self._source = source.__next__, run.stop, source
 
-    def join(self, seconds: float) -> None:
-        self._source.close()
+    def start(self) -> None:
+        pass
+
+    def join(self, seconds: float) -> bool:
+        with suppress(ValueError):  # it is running on another thread, and stops at its next step
+            self._source.close()
+        return True
 
 
 class _Background:
@@ -48,9 +57,18 @@ class _Background:
         self._waiting: deque[tuple[Delivery | BaseException, int]] = deque()
         self._changed = threading.Condition()
         self._cancelled = False
-        self._thread = start_thread(lambda: self._drive(source), "driver")
+        self._source: Generator[Delivery, None, None] | None = source
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        if source := self._source:
+            self._source = None
+            self._threads.append(start_thread(lambda: self._drive(source), "driver"))
 
     def get(self) -> Delivery:
+        if self._source:
+            self._run.caller_waits = True
+            self.start()
         with self._changed:
             if not self._waiting:
                 self._run.watch(lambda seconds: self._changed.wait_for(self._has_news, seconds))
@@ -69,8 +87,9 @@ class _Background:
             self._changed.notify_all()
         self._run.stop()
 
-    def join(self, seconds: float) -> None:
-        join_threads([self._thread], seconds)
+    def join(self, seconds: float) -> bool:
+        join_threads(self._threads, seconds)
+        return not any(thread.is_alive() for thread in self._threads)
 
     def _has_news(self) -> bool:
         return bool(self._waiting) or self._cancelled
@@ -94,6 +113,7 @@ class _Background:
             self._put(error, 0)
 
     def _put(self, item: Delivery | BaseException, size: int) -> None:
+        self._run.caller_waits = False
         with self._changed:
             if not self._cancelled:
                 self._waiting.append((item, size))

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from feedline.runtime.handover import Handover
+
 _MEMORY = 0.7  # the share of past measurements that each new one leaves
 _TASK_OVERHEAD = 40e-6
-_SECONDS_HERE = 0.002
+_SECONDS_HERE = 0.004
 _SECONDS_AWAY = 0.008
 _SECONDS_BEFORE_SENDING = 0.01
 # What the loader's own process pays to have work done elsewhere.
@@ -19,6 +21,9 @@ _PER_INPUT_ON_THREADS = 20e-6
 class Pace:
     count: int = 1  # elements in the next task
     must_stay: bool = False  # its functions or its data cannot pass between processes
+    draws_globally: bool | None = None  # from the training loop's generators, if it ran in this process
+    handover: Handover | None = None
+    handed_over: bool = False
     worth_threads: bool = False
     worth_processes: bool = False
     bytes_each: float = 0.0
@@ -28,18 +33,14 @@ class Pace:
     _results: float = 0.0
     _inputs: float = 0.0
 
-    def record(
-        self, results: int, inputs: int, seconds: float, size: int, most_bytes: int, away: bool
-    ) -> None:
+    def record(self, results: int, inputs: int, seconds: float, size: int, most_bytes: int, away: bool) -> None:
         self._spent += seconds
         self._seconds = self._seconds * _MEMORY + max(seconds - _TASK_OVERHEAD, seconds / 10, 1e-9)
         self._results = self._results * _MEMORY + results
         self._inputs = self._inputs * _MEMORY + inputs
         self.seconds_each = self._seconds / self._results
         self.bytes_each = max(size / results, self.bytes_each * _MEMORY, 1)
-        ideal = min(
-            (_SECONDS_AWAY if away else _SECONDS_HERE) / self.seconds_each, most_bytes / self.bytes_each
-        )
+        ideal = min((_SECONDS_AWAY if away else _SECONDS_HERE) / self.seconds_each, most_bytes / self.bytes_each)
         # Powers of two, so that tasks ask for the same few sizes of memory.
         self.count = 1 << (int(max(1, min(ideal, 4 * self.count))).bit_length() - 1)
         if self._spent > _SECONDS_BEFORE_SENDING:

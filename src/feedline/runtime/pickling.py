@@ -3,12 +3,13 @@
 import io
 import itertools
 import marshal
+import os
 import pickle
 import random
 import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -27,6 +28,7 @@ _by_number: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _numbers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _counter = itertools.count()
 _lock = threading.Lock()
+_CACHED_FUNCTION = type(cache(abs))
 
 
 def known(number: int) -> Any:
@@ -74,6 +76,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is FunctionType or kind is ModuleType:
             _goes_by_value(thing.__module__ if kind is FunctionType else thing.__name__)
+        if kind is _CACHED_FUNCTION and _goes_by_value(thing.__module__):
+            return _cached, (thing.__wrapped__, thing.cache_parameters())
         if kind is CodeType:  # cloudpickle would drop the file's name, and with it the source in tracebacks
             return marshal.loads, (marshal.dumps(thing),)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
@@ -102,7 +106,7 @@ class _MessagePickler(_Pickler):
 
 class _DefinitionPickler(_Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        if _is_local_class(thing):
+        if isinstance(thing, Op) or _is_local_class(thing):
             self.mentioned[_number(thing)] = thing
         if type(thing) in (np.ndarray, np.memmap) and (reopening := _as_view_of_file(thing)):
             return reopening
@@ -123,11 +127,12 @@ def dump_reply(reply: Any, on_buffer: BufferCallback | None = None) -> bytes:
     return pickler.out.getvalue()
 
 
-def dump_definition(number: int, thing: Any, on_buffer: BufferCallback | None) -> bytes:
+def dump_definition(thing: Any, on_buffer: BufferCallback | None) -> tuple[bytes, dict[int, Any]]:
+    """The pickle, and by their numbers the ops and classes that it defines."""
     pickler = _DefinitionPickler(on_buffer)
     pickler.dump(thing)
-    pickler.dump({**pickler.mentioned, number: thing})  # the same pickler, so these are only references
-    return pickler.out.getvalue()
+    pickler.dump(dict(pickler.mentioned))  # the same pickler, so these are only references
+    return pickler.out.getvalue(), pickler.mentioned
 
 
 def load_definition(data: bytes, buffers: list[NDArray[Any]]) -> dict[int, Any]:
@@ -135,6 +140,7 @@ def load_definition(data: bytes, buffers: list[NDArray[Any]]) -> dict[int, Any]:
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     unpickler.load()
     things: dict[int, Any] = unpickler.load()
+    things = {number: _by_number.get(number, thing) for number, thing in things.items()}
     for number, thing in things.items():
         remember(number, thing)
     return things
@@ -168,6 +174,10 @@ def _tensor(array: NDArray[Any]) -> Any:
     return require("torch", "torch").from_numpy(array)
 
 
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
 def _python_generator() -> Any:
     return random.seed.__self__  # type: ignore[attr-defined]
 
@@ -181,7 +191,9 @@ def _as_view_of_file(array: NDArray[Any]) -> tuple[Any, ...] | None:
     root = array
     while isinstance(root.base, np.ndarray):
         root = root.base
-    if not isinstance(root, np.memmap) or root.filename is None or root.mode == "c" or not array.size:
+    if not isinstance(root, np.memmap) or root.mode == "c" or not array.size:
+        return None
+    if not root.filename or not os.path.exists(root.filename):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
     return _view_of_file, (root.filename, array.shape, array.dtype, offset, array.strides)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import StateError
 from feedline.stages.batch import Batch
+from feedline.stages.chunks import Op
 from feedline.stages.iterate import Iterate
 from feedline.stages.map import Map
 from feedline.stages.pieces import Position
@@ -34,8 +35,18 @@ class Plan:
     stage: Stage
     fingerprint: str
     rank: str  # "3/8" if the state is that rank's alone, else empty
+    last_index: int | None  # the most that a position can be, where it is a number
     iterates: bool
-    seeds_globals: bool
+    ops: list[Op]
+
+    @property
+    def seeds_globals(self) -> bool:
+        return any(op.seeds_globals for op in self.ops)
+
+    def next_epoch(self, point: Point) -> Point:
+        """The start of the epoch after `point`'s."""
+        own_state = any(isinstance(step, Iterate) and step.history.has_state for step in self.stage.walk())
+        return Point(point.epoch + 1, {"after": point.position} if own_state and point.begun else None)
 
     def dump(self, point: Point) -> dict[str, Any]:
         """Flat, with text for the parts that vary, so that checkpoint libraries see the same keys at every step."""
@@ -51,13 +62,9 @@ class Plan:
     def load(self, state: Mapping[str, Any]) -> Point:
         version = state.get("version") if isinstance(state, Mapping) else None
         if isinstance(version, int) and version > VERSION:
-            raise StateError(
-                f"The state has format {version}; this feedline reads {VERSION}. Upgrade feedline."
-            )
+            raise StateError(f"The state has format {version}; this feedline reads {VERSION}. Upgrade feedline.")
         if version != VERSION or not all(isinstance(state.get(key), kind) for key, kind in _KEYS.items()):
-            raise StateError(
-                f"This is not a state from fl.Loader.state_dict(), which has the keys {list(_KEYS)}."
-            )
+            raise StateError(f"This is not a state from fl.Loader.state_dict(), which has the keys {list(_KEYS)}.")
         try:
             saved, point = json.loads(state["pipeline"]), Point(state["epoch"], json.loads(state["position"]))
         except (ValueError, RecursionError) as error:
@@ -69,8 +76,9 @@ class Plan:
                     "Build the pipeline as it was, or start without the state."
                 )
         self._check_rank(state["rank"])
-        if point.epoch < 0 or (isinstance(point.position, int) and point.position < 0):
-            raise StateError("The state is damaged (a negative place). Load an earlier checkpoint.")
+        index = point.position if isinstance(point.position, int) else 0
+        if point.epoch < 0 or not 0 <= index <= (index if self.last_index is None else self.last_index):
+            raise StateError("The state is damaged (a place outside the data). Load an earlier checkpoint.")
         return point
 
     def _check_rank(self, saved: str) -> None:
@@ -97,6 +105,7 @@ def plan_for(stage: Stage) -> Plan:
         stage,
         _encode([signature for step in reversed(steps) if (signature := step.signature())]),
         ", ".join(dict.fromkeys(f"{shard.rank}/{shard.world_size}" for shard in shards)),
+        last_index=steps[0].length,
         iterates=any(isinstance(step, Iterate) for step in stage.walk()),
-        seeds_globals=any(isinstance(step, Map) and step.op.seeds_globals for step in stage.walk()),
+        ops=[part for step in stage.walk() for part in vars(step).values() if isinstance(part, Op)],
     )

@@ -8,8 +8,8 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,7 +25,7 @@ from feedline.runtime.pickling import dump_definition, dump_request
 from feedline.runtime.shared import Mapping, new_memory
 from feedline.runtime.tasks import CannotTravel, Outcome, Place, Task, settle
 from feedline.runtime.threads import join_threads, start_thread
-from feedline.stages.map import Call
+from feedline.stages.chunks import Op
 
 # The pipes are moved off descriptors 0 and 1 before anything can read or print.
 _BOOTSTRAP = """
@@ -50,9 +50,9 @@ _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530
 
 @dataclass(frozen=True)
 class _Definition:
-    """An op or a class, pickled once for all workers. Its large arrays lie in memory that each of them maps."""
+    """Ops and classes, pickled once for all workers. Their large arrays lie in memory that each of them maps."""
 
-    thing: Any
+    things: dict[int, Any]
     data: bytes
     spans: list[slice]
     descriptor: int | None
@@ -68,17 +68,11 @@ class _Job:
 
 
 class ProcessPool:
-    def __init__(
-        self,
-        size: int,
-        worker_init: Callable[[int], object] | None,
-        heartbeat: float | None,
-        spare_bytes: int,
-    ) -> None:
+    def __init__(self, size: int, worker_init: Op | None, heartbeat: float | None, spare_bytes: int) -> None:
         self._definitions: dict[int, _Definition] = {}
         self._workers: list[_Minder] = []
         try:
-            init = self._pickle(Call("worker_init", worker_init))[1] if worker_init else {}
+            init = self._pickle(worker_init)[1] if worker_init else {}
         except Exception as error:
             raise TypeError(f"worker_init cannot be sent to a worker process: {error}") from error
         self._workers = [_Minder(index, init, heartbeat, spare_bytes // size) for index in range(size)]
@@ -95,18 +89,19 @@ class ProcessPool:
         for worker in self._workers:
             worker.stop()
         join_threads([worker.thread for worker in self._workers], seconds=10)
-        while self._definitions:
-            if (descriptor := self._definitions.popitem()[1].descriptor) is not None:
-                os.close(descriptor)
+        self._definitions.clear()
 
     def _pickle(self, request: Any) -> tuple[bytes, dict[int, _Definition]]:
         data, mentioned = dump_request(request)
-        for number in mentioned.keys() - self._definitions.keys():
-            self._definitions[number] = _define(number, mentioned[number])
-        return data, {number: self._definitions[number] for number in mentioned}
+        needs = {}
+        for number, thing in mentioned.items():
+            needs[number] = self._definitions.get(number) or _define(thing)
+            for covered in needs[number].things:
+                self._definitions.setdefault(covered, needs[number])
+        return data, needs
 
 
-def _define(number: int, thing: Any) -> _Definition:
+def _define(thing: Any) -> _Definition:
     large: list[memoryview] = []
 
     def travels_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -115,15 +110,17 @@ def _define(number: int, thing: Any) -> _Definition:
         large.append(buffer.raw())
         return False
 
-    data = dump_definition(number, thing, travels_inline if host.is_tuned() else None)
+    data, things = dump_definition(thing, travels_inline if host.is_tuned() else None)
     if not large:
-        return _Definition(thing, data, [], None)
-    descriptor, spans = new_memory(0), []
+        return _Definition(things, data, [], None)
+    descriptor = new_memory(0)
+    definition = _Definition(things, data, [], descriptor)
+    weakref.finalize(definition, os.close, descriptor)
     with open(descriptor, "wb", closefd=False) as memory:
         for buffer in large:
             start = memory.seek(-memory.tell() % 64, os.SEEK_CUR)
-            spans.append(slice(start, start + memory.write(buffer)))
-    return _Definition(thing, data, spans, descriptor)
+            definition.spans.append(slice(start, start + memory.write(buffer)))
+    return definition
 
 
 def _cannot_travel(task: Task, reason: str) -> CannotTravel:
@@ -144,13 +141,13 @@ class _Link:
     released: deque[int] = field(default_factory=deque)
 
     def define(self, needs: dict[int, _Definition]) -> None:
-        for number in [number for number in needs if number not in self.defined]:
-            self.defined.add(number)
-            known = needs[number]
+        for number, known in needs.items():
+            if number in self.defined:
+                continue
+            numbers = list(known.things.keys() - self.defined)
+            self.defined.update(numbers)
             size = known.spans[-1].stop if known.spans else 0
-            self.channel.send(
-                "define", number, size, known.spans, body=known.data, descriptor=known.descriptor
-            )
+            self.channel.send("define", numbers, size, known.spans, body=known.data, descriptor=known.descriptor)
 
     def send(self, job: _Job) -> None:
         with suppress(OSError):  # the worker has died; its minder is about to see that
@@ -169,9 +166,7 @@ class _Link:
 
 
 class _Minder:
-    def __init__(
-        self, index: int, init: dict[int, _Definition], heartbeat: float | None, spare_bytes: int
-    ) -> None:
+    def __init__(self, index: int, init: dict[int, _Definition], heartbeat: float | None, spare_bytes: int) -> None:
         self.jobs: deque[_Job] = deque()  # in the order in which the worker will answer them
         self._arguments, self._init = [index, heartbeat, spare_bytes], init
         self._changed = threading.Condition()
@@ -190,7 +185,7 @@ class _Minder:
     def stop(self) -> None:
         self._stopped = True
         if process := self._process:
-            process.kill()  # first, as a sender that waits for this worker holds the lock
+            _kill(process)  # first, as a sender that waits for this worker holds the lock
         with self._changed:
             self._changed.notify()
 
@@ -216,10 +211,9 @@ class _Minder:
                 while True:
                     self._handle(link, *channel.receive())
         except (EOFError, BrokenPipeError):
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(1)  # for its own exit status, rather than that of our signal
+            pass
         finally:
-            process.kill()
+            _kill(process)
             with self._changed:
                 self._link = None
                 channel.close()
@@ -271,6 +265,14 @@ class _Minder:
         advice = "The system may be out of memory." if status == -9 else "To see why, run with workers=0."
         error = WorkerError(f"A worker died twice {when} ({how}). {advice}")
         settle(job.task, Outcome(error=error, place=job.place))
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With the programs that it has started, such as ffmpeg."""
+    if host.is_tuned() and process.returncode is None:  # not yet reaped, so the number is still its own
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
 
 
 def _spawn(arguments: list[Any]) -> tuple[subprocess.Popen[bytes], Channel]:

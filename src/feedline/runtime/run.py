@@ -14,6 +14,7 @@ from feedline.runtime.engine import Engine, Settings
 from feedline.runtime.pace import Pace
 from feedline.runtime.tasks import Attempt, CannotTravel, Outcome, Task
 from feedline.stages.chunks import Chunk, Ready, Work
+from feedline.stages.generators import GlobalGenerators
 from feedline.stages.pieces import Piece
 from feedline.stages.stage import Context, Stage
 from feedline.stages.values import estimate_bytes, rows
@@ -37,6 +38,7 @@ class _Flight:
 class Run:
     def __init__(self, engine: Engine, in_background: bool) -> None:
         self.in_background = in_background
+        self.caller_waits = False  # for the first batch, so that any draws until then are the pipeline's
         self._engine, self._settings = engine, engine.settings
         self._under_way: dict[Future[Any], None] = {}
         self._reserved = 0
@@ -122,8 +124,7 @@ class Run:
         return self._reserved + pace.bytes_each * pace.count <= self._settings.memory_limit // 2
 
     def _launch(self, piece: Piece, pace: Pace) -> _Flight:
-        ops = piece.chunk.ops()
-        pool = self._engine.choose(ops, pace) if ops else None
+        pool = self._engine.choose(piece.chunk, pace, self._await_start)
         if pool is None:
             return _Flight(piece)
         flight = _Flight(piece, self._track(Task(piece.chunk)), int(pace.bytes_each * len(piece)))
@@ -161,7 +162,18 @@ class Run:
             self._retire(flight)
         attempt = Attempt(chunk, Work(self._engine.arena.empty))
         self.report(partial(_describe, chunk, attempt))
-        return attempt.run()
+        if pace.draws_globally is not None or not self.in_background:
+            return attempt.run()
+        before = GlobalGenerators.save() if any(op.runs_user_code for op in chunk.ops()) else None
+        outcome = attempt.run()
+        pace.draws_globally = before is not None and before.have_moved()
+        if before and pace.draws_globally and self.caller_waits:
+            before.restore()
+        return outcome
+
+    def _await_start(self, task: Task) -> None:
+        with suppress(Exception):  # the real tasks meet the same trouble
+            self._result(self._track(task), partial(self._describe_wait, task))
 
     def _retire(self, flight: _Flight) -> None:
         self._reserved -= flight.reserved

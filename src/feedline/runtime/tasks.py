@@ -64,11 +64,13 @@ class Attempt:
         current = self.work.current
         for number, node in enumerate(self.chunk.walk()):
             if current and node is current[0]:
-                return Place(number, min(len(current[1]), len(node) - 1))
+                return Place(number, min(current[1] + len(current[2]), len(node) - 1))
         return None
 
     def run(self) -> Outcome:
         began = time.perf_counter()
+        # Functions often change the dict that they are given, and it may be needed again.
+        self.work.copies_dicts = any(op.runs_user_code for op in self.chunk.ops())
         try:
             return Outcome(self.chunk.compute(self.work), time.perf_counter() - began)
         except Exception as error:
@@ -76,6 +78,7 @@ class Attempt:
         finally:
             self.work.current = None
             self.work.arrays.clear()
+            self.work.made.clear()
 
 
 def _affected(chunk: Chunk, node: Chunk, failed: Indices) -> Indices:

@@ -3,7 +3,6 @@
 import itertools
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
@@ -15,18 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from feedline.runtime.arena import SMALLEST, Arena, Lease, Segment, lease_behind, private_segment
+from feedline.runtime.arena import SMALLEST, Arena, Lease, Segment, private_segment
 from feedline.runtime.channel import HELLO, Channel
 from feedline.runtime.pickling import dump_error, dump_reply, load_definition
 from feedline.runtime.shared import die_with_parent, map_memory, new_memory
 from feedline.runtime.tasks import Attempt, Outcome
 from feedline.runtime.threads import start_thread
 from feedline.stages.chunks import Chunk, Work
+from feedline.stages.generators import seed_globals
 
 
-def main(
-    incoming: int, outgoing: int, courier: int | None, index: int, heartbeat: float | None, spare: int
-) -> None:
+def main(incoming: int, outgoing: int, courier: int | None, index: int, heartbeat: float | None, spare: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.setswitchinterval(0.0005)  # the loader waits while it writes a task, so take it in soon
     if courier is not None:
@@ -39,6 +37,18 @@ def main(
         _Worker(Channel(os.fdopen(incoming, "rb"), replies, carrier), index, spare).serve(heartbeat)
     except BrokenPipeError:
         os._exit(0)
+    except SystemExit as request:  # at once, or the pipes would close before there is an exit status
+        os._exit(request.code if isinstance(request.code, int) else 1)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _lendable(array: Any) -> Lease | None:
+    """The lease behind an array, if that is on a segment that the loader has mapped too."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, Lease) and array.segment.number else None
 
 
 class _Announcing(list[Any]):
@@ -57,9 +67,9 @@ class _Announcing(list[Any]):
 class _AnnouncingWork(Work):
     announce: Callable[[], None]
 
-    def begin(self, chunk: Chunk) -> list[Any]:
+    def begin(self, chunk: Chunk, first: int = 0) -> list[Any]:
         done = _Announcing()
-        done.announce, self.current = self.announce, (chunk, done)
+        done.announce, self.current = self.announce, (chunk, first, done)
         self.announce()
         return done
 
@@ -70,15 +80,14 @@ class _Worker:
         self._inbox: SimpleQueue[tuple[tuple[Any, ...], bytes]] = SimpleQueue()
         self._definitions: dict[int, Any] = {}
         self._failed_definitions: dict[int, str] = {}
+        self._initialised = False  # worker_init may have seeded the generators on purpose
         self._failed_init: BaseException | None = None
         self._attempt: Attempt | None = None
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._lent: dict[int, Lease] = {}  # until the loader says that its last view is gone
         self._arena = Arena(spare_bytes, private_segment)
         if channel.shares_memory:
-            self._arena = Arena(
-                spare_bytes, self._share, lambda segment: channel.send("drop", segment.number)
-            )
+            self._arena = Arena(spare_bytes, self._share, lambda segment: channel.send("drop", segment.number))
 
     def serve(self, heartbeat: float | None) -> None:
         start_thread(self._listen, "listener")
@@ -109,24 +118,20 @@ class _Worker:
         if (attempt := self._attempt) and (place := attempt.place()):
             self._channel.send("at", place)
 
-    def _define(self, body: bytes, number: int, size: int, spans: list[slice]) -> None:
+    def _define(self, body: bytes, numbers: list[int], size: int, spans: list[slice]) -> None:
         try:
             memory = np.empty(0)
             if size:
-                memory = np.asarray(
-                    Lease(self._channel.receive_memory(size, copy_on_write=True), lambda: None)
-                )
+                memory = np.asarray(Lease(self._channel.receive_memory(size, copy_on_write=True), lambda: None))
             self._definitions.update(load_definition(body, [memory[span] for span in spans]))
         except Exception as error:
-            self._failed_definitions[number] = "".join(traceback.format_exception_only(error)).strip()
+            self._failed_definitions.update(dict.fromkeys(numbers, f"{type(error).__name__}: {error}"))
         # A module that seeds the global generators as it is imported would have all workers draw alike.
-        random.seed()
-        if "numpy.random" in sys.modules:
-            np.random.seed()
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.seed()
+        if not self._initialised:
+            seed_globals(None)
 
     def _init(self, body: bytes, number: int) -> None:
+        self._initialised = True
         try:
             if number in self._failed_definitions:
                 raise TypeError(f"A worker process cannot load it: {self._failed_definitions[number]}")
@@ -168,23 +173,21 @@ class _Worker:
 
         def travels_inline(buffer: pickle.PickleBuffer) -> bool:
             memory = buffer.raw()
-            if memory.nbytes < SMALLEST // 4 and not lease_behind(memory.obj):
+            if memory.nbytes < SMALLEST // 4 and not _lendable(memory.obj):
                 return True
             large.append(memory)
             return False
 
         data = dump_reply(values, travels_inline if self._channel.shares_memory else None)
-        leases = [lease_behind(memory.obj) for memory in large]
+        leases = [_lendable(memory.obj) for memory in large]
         arrays = [np.frombuffer(memory, np.uint8) for memory in large]
         strangers = [at for at, lease in enumerate(leases) if lease is None]
         if strangers:  # built by the user's code in its own memory: one copy brings them all into a segment
-            starts = list(
-                itertools.accumulate((-(-len(arrays[at]) // 64) * 64 for at in strangers), initial=0)
-            )
+            starts = list(itertools.accumulate((-(-len(arrays[at]) // 64) * 64 for at in strangers), initial=0))
             block = self._arena.empty((max(starts[-1], SMALLEST),), np.uint8)
             for at, start in zip(strangers, starts, strict=False):
                 block[start : start + len(arrays[at])] = arrays[at]
-                arrays[at], leases[at] = block[start : start + len(arrays[at])], lease_behind(block)
+                arrays[at], leases[at] = block[start : start + len(arrays[at])], _lendable(block)
         tokens = {lease: next(self._numbers) for lease in leases if lease}
         self._lent.update({token: lease for lease, token in tokens.items()})
         return data, [

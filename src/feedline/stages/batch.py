@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.order.ranges import spread
 from feedline.order.seeds import Indices, Scope
-from feedline.stages.chunks import Chunk, Grouped, Op, Work, spread
+from feedline.stages.chunks import Chunk, Grouped, Op, Work
 from feedline.stages.collate import collate
 from feedline.stages.pieces import Piece, Position, grouped_mark, whole_groups
 from feedline.stages.stage import Context, Operator
@@ -27,9 +28,7 @@ class Collate(Op):
 
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
         if self.flagged:
-            values, valid = (
-                values.columns if isinstance(values, Fields) else map(list, zip(*values, strict=True))
-            )
+            values, valid = values.columns if isinstance(values, Fields) else map(list, zip(*values, strict=True))
         for first, stop in pairwise(extras):
             samples = pick(values, slice(first, stop))
             batch = self.function(rows(samples)) if self.function else collate(samples, work)
@@ -70,9 +69,7 @@ class Batch(Operator):
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         for piece in whole_groups(self.parent.open(position, context.wider(self.size)), self.size):
             if count := self._batches(len(piece)):
-                chunk = Grouped(
-                    self.op, piece.chunk, np.minimum(np.arange(count + 1) * self.size, len(piece))
-                )
+                chunk = Grouped(self.op, piece.chunk, np.minimum(np.arange(count + 1) * self.size, len(piece)))
                 yield Piece(chunk, -(-piece.start // self.size), grouped_mark(piece, self.size))
 
     def _batches(self, count: int) -> int:

@@ -9,13 +9,18 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from feedline.order.ranges import spread
 from feedline.order.seeds import Indices
-from feedline.stages.values import Selection, Values, concatenate, pick
+from feedline.stages.values import Selection, Values, concatenate, estimate_bytes, pick
+
+T = TypeVar("T")
+
+_STRIP_BYTES = 1 << 21
 
 # Says where element `i` came from, such as its file and key. It holds no data, so it may outlive its chunk.
 Namer: TypeAlias = Callable[[int], str]
@@ -29,16 +34,25 @@ class Work:
     new_array: Allocate = np.empty
     one_by_one: bool = False
     arrays: list[NDArray[Any]] = field(default_factory=list)
-    current: "tuple[Chunk, list[Any]] | None" = None
+    copies_dicts: bool = False
+    current: "tuple[Chunk, int, list[Any]] | None" = None
+    made: dict[Any, Any] = field(default_factory=dict)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         self.arrays.append(self.new_array(shape, dtype))
         return self.arrays[-1]
 
-    def begin(self, chunk: "Chunk") -> list[Any]:
-        """The list for `chunk`'s results. Its length tells which element failed or hangs, at no cost."""
-        self.current = (chunk, [])
-        return self.current[1]
+    def begin(self, chunk: "Chunk", first: int = 0) -> list[Any]:
+        """The list for results from `first` on. Its length tells which element failed or hangs, at no cost."""
+        self.current = (chunk, first, [])
+        return self.current[2]
+
+    def once(self, name: str, make: Callable[[int], T]) -> T:
+        """`make(count)`, made once for all the `count` elements that the current op works on."""
+        assert self.current
+        if (key := (self.current[0], name)) not in self.made:
+            self.made[key] = make(len(self.current[0]))
+        return cast(T, self.made[key])
 
 
 class Op:
@@ -46,6 +60,7 @@ class Op:
 
     label: str  # how errors name it
     runs_user_code = True  # may hold the GIL, and may not be thread-safe
+    works_in_strips = False  # returns a list, and loses little by getting a few elements at a time
     seeds_globals = False  # so it must not share a process with the training loop while that runs
 
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
@@ -108,6 +123,8 @@ class Ready(Chunk):
         return Ready(pick(self.values, which), lambda index: name(int(picked[index])))
 
     def compute(self, work: Work) -> Values:
+        if work.copies_dicts and isinstance(self.values, list) and dict in set(map(type, self.values)):
+            return [value.copy() if type(value) is dict else value for value in self.values]
         return self.values
 
     def namer(self) -> Namer:
@@ -132,8 +149,24 @@ class Applied(Chunk):
         return Applied(self.op, self.inner.take(which), tuple(extra[which] for extra in self.extras))
 
     def compute(self, work: Work) -> Values:
-        values = self.inner.compute(work)
-        return self.op.apply(values, self.extras, work.begin(self), work)
+        steps = [self]
+        while steps[0].op.works_in_strips and isinstance(inner := steps[0].inner, Applied) and inner.op.works_in_strips:
+            steps.insert(0, inner)
+        values = steps[0].inner.compute(work)
+        if len(steps) == 1:
+            return self.op.apply(values, self.extras, work.begin(self), work)
+        # A strip at a time through all the steps, so that a decoded video, say, is not held for a whole batch.
+        results: list[Any] = []
+        width = 1
+        while (first := len(results)) < len(values):
+            which, largest = slice(first, first + width), 1
+            strip = pick(values, which)
+            for step in steps:
+                strip = step.op.apply(strip, [extra[which] for extra in step.extras], work.begin(step, first), work)
+                largest = largest if step is self else max(largest, estimate_bytes(strip[-1]))
+            results += strip
+            width = max(1, min(_STRIP_BYTES // largest, 64 * width))
+        return results
 
     def namer(self) -> Namer:
         return self.inner.namer()
@@ -229,12 +262,6 @@ def route(owners: Indices, fetch: Callable[[int, Indices], Chunk]) -> Chunk:
     order = np.empty_like(by_owner)
     order[by_owner] = np.arange(len(owners))
     return join(parts, order if len(parts) > 1 else None)
-
-
-def spread(starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
-    """All the members of the runs that have these starts and sizes, and the runs' bounds among them."""
-    bounds = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
-    return np.repeat(starts - bounds[:-1], sizes) + np.arange(bounds[-1]), bounds
 
 
 def _starts(parts: Sequence[Chunk]) -> list[int]:

@@ -37,11 +37,27 @@ def collate(samples: Values, work: Work, path: str = "") -> Any:
         return _numbers(samples)
     if all(map(is_tensor, samples)):
         return _stack_tensors(samples, work, path)
-    if all(issubclass(kind, (list, np.ndarray, *_NUMBERS)) for kind in kinds):
+    if len(kinds) == 1 and type(first).__name__ == "MaskedArray":
+        _require_one_shape(samples, path)
+        return np.ma.stack(samples)
+    if all(kind in (list, np.ndarray, np.memmap) or issubclass(kind, _NUMBERS) for kind in kinds):
+        if not all(map(_holds_numbers, filter(_is_filled, samples))) or not any(map(_is_filled, samples)):
+            return samples
         arrays = [_numbers(sample) if isinstance(sample, list) else np.asarray(sample) for sample in samples]
         if all(isinstance(array, np.ndarray) for array in arrays):
             return _stack(arrays, work, path, samples)
     return samples
+
+
+def _is_filled(sample: Any) -> bool:
+    return not isinstance(sample, list) or bool(sample)
+
+
+def _holds_numbers(sample: Any) -> bool:
+    """Going by the first leaf. NumPy would also swallow images and tensors."""
+    while isinstance(sample, (list, tuple)) and sample:
+        sample = sample[0]
+    return isinstance(sample, (np.ndarray, *_NUMBERS))
 
 
 def _from_columns(column: Values, work: Work, path: str) -> Any:
@@ -80,11 +96,7 @@ def _numbers(numbers: list[Any]) -> Any:
         array = np.array(numbers)
     except ValueError:
         return numbers
-    return (
-        array
-        if array.dtype.kind in "biumM" or (array.dtype.kind in "fc" and _exact(array, numbers))
-        else numbers
-    )
+    return array if array.dtype.kind in "biumM" or (array.dtype.kind in "fc" and _exact(array, numbers)) else numbers
 
 
 def _exact(array: NDArray[Any], originals: list[Any]) -> bool:
@@ -128,9 +140,7 @@ def _already_in_place(arrays: list[NDArray[Any]], work: Work) -> NDArray[Any] | 
         stretch = block[row : row + len(arrays)]
         if row >= 0 and len(stretch) == len(arrays):
             places = range(stretch.ctypes.data, stretch.ctypes.data + stretch.nbytes, first.nbytes)
-            if all(
-                a.ctypes.data == at and a.flags.c_contiguous for a, at in zip(arrays, places, strict=True)
-            ):
+            if all(a.ctypes.data == at and a.flags.c_contiguous for a, at in zip(arrays, places, strict=True)):
                 return stretch
     return None
 

@@ -28,6 +28,8 @@ class Expanded:
 
 
 class Keep(Call):
+    works_in_strips = False
+
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
         function = self.function
         for value in rows(values):

@@ -2,11 +2,12 @@
 
 import inspect
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from math import inf
+from time import perf_counter
 from typing import Any
 
 from feedline.errors import StateError
@@ -20,6 +21,7 @@ _log = logging.getLogger("feedline")
 
 _PIECE_SECONDS = 0.001
 _PIECE_BYTES = 1 << 20
+_MOST_IN_A_PIECE = 4096
 _SPENT = (
     "fl.iterate was given an iterator, which can be read only once. For more than one pass, give it the "
     "generator function itself (fl.iterate(f), not fl.iterate(f())) or an iterable that starts again."
@@ -31,7 +33,7 @@ class _History:
     """What feedline has done to the user's object, which unlike a recipe remembers it."""
 
     opened: bool = False
-    finished: bool = False
+    ended: tuple[int, Position] | None = None  # the epoch and position at which it ran out, if it has
     gave_any: bool = False
     has_state: bool = False
     warned: bool = False
@@ -58,7 +60,10 @@ class Iterate(Stage):
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         count, state = position or (0, None)
+        history = self.history
         items: list[Any] = []
+        if state is not None and history.ended == (context.scope.epoch, [count, state]):
+            return
 
         def whereabouts() -> str:
             return f"iterate, at {_name(count, len(items))}"
@@ -66,37 +71,35 @@ class Iterate(Stage):
         context.runtime.report(whereabouts)
         iterator, keeper = self._start(count, state, context)
         # In the caller's thread, nothing is read before it is needed: the source may depend on the caller.
-        size, may_grow = (
-            context.stride,
-            context.runtime.in_background or type(self.source) in (list, tuple, range),
-        )
-        while True:
-            items, states, began, failure = [], [], time.perf_counter(), None
+        ahead = context.runtime.in_background or type(self.source) in (list, tuple, range)
+        size, ended = context.stride, False
+        while not ended:
+            items, states, failure = [], [], None
+            size = min(size, context.needed - count) if context.needed > count else size
+            deadline = perf_counter() + _PIECE_SECONDS if ahead else inf
             context.runtime.report(whereabouts)
             try:
-                if keeper is None:
-                    items.extend(islice(iterator, size))
+                for item in islice(iterator, size):
+                    if keeper is not None:
+                        states.append(state := freeze(keeper.state_dict()))
+                    items.append(item)
+                    if perf_counter() > deadline:
+                        break
                 else:
-                    for item in islice(iterator, size):
-                        states.append(freeze(keeper.state_dict()))
-                        items.append(item)
+                    ended = len(items) < size
             except Exception as error:
                 error.add_note(f"In {whereabouts()}.")
                 failure = error
-            quick, ended = time.perf_counter() - began < _PIECE_SECONDS, len(items) < size
             if items:
-                self.history.gave_any = True
+                history.gave_any = True
+                fitting = _PIECE_BYTES * len(items) // estimate_bytes(items) if ahead else 0
+                size = max(min(fitting, 4 * size, _MOST_IN_A_PIECE), context.stride)
                 yield Piece(Ready(items, partial(_name, count)), count, partial(_mark, count, states))
             count += len(items)
             if failure:
                 raise failure
-            if ended:
-                break
-            if may_grow:
-                light = estimate_bytes(items) < _PIECE_BYTES
-                size = size * 2 if quick and light else max(size // 2, context.stride)
-        self.history.finished = True
-        if count == 0 and self.history.gave_any and isinstance(self.source, Iterator):
+        history.ended = (context.scope.epoch, [count, state])
+        if count == 0 and history.gave_any and isinstance(self.source, Iterator):
             raise ValueError(_SPENT)
 
     def _start(self, count: int, state: Any, context: Context) -> tuple[Iterator[Any], Any]:
@@ -107,13 +110,11 @@ class Iterate(Stage):
                 history.initial = freeze(source.state_dict())
             if state is not None:
                 source.load_state_dict(thaw(state))
-            elif history.opened and (context.scope.epoch == 0 or not history.finished):
-                source.load_state_dict(thaw(history.initial))
-        elif (
-            history.opened and isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__)
-        ):
+            elif history.opened and not (history.ended and history.ended[0] == context.scope.epoch - 1):
+                source.load_state_dict(thaw(history.initial))  # or it might go on from where it was left
+        elif history.opened and isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__):
             raise ValueError(_SPENT)
-        history.opened, history.finished = True, False
+        history.opened, history.ended = True, None
         iterator = iter(source if isinstance(source, Iterable) or not callable(source) else source())
         keeper = next(filter(is_stateful, (source, iterator)), None)
         history.has_state = keeper is not None
@@ -138,9 +139,7 @@ class Iterate(Stage):
         for _ in islice(iterator, count):
             seen += 1
         if seen < count:
-            raise StateError(
-                f"The state is {count} elements into fl.iterate, whose source now has only {seen}."
-            )
+            raise StateError(f"The state is {count} elements into fl.iterate, whose source now has only {seen}.")
 
 
 def _name(start: int, index: int) -> str:

@@ -1,19 +1,20 @@
 """The map family: a user's function on each element, with its index or its own random draws."""
 
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from feedline.order.seeds import Indices, Scope, Seed, combine
 from feedline.stages.chunks import Applied, Chunk, Op, Work
+from feedline.stages.generators import GlobalGenerators, seed_globals
 from feedline.stages.pieces import Piece, Position
 from feedline.stages.stage import Context, Operator
 from feedline.stages.values import Values, rows
+
+_FRESH_PHILOX = {"bit_generator": "Philox", "buffer": [0] * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
 
 
 class Call(Op):
@@ -23,6 +24,8 @@ class Call(Op):
     returns the function to use for the next `count` elements, so that it can write into the batch's memory.
     """
 
+    works_in_strips = True
+
     def __init__(self, method: str, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"{method} needs a function, not a {type(function).__name__}.")
@@ -30,12 +33,13 @@ class Call(Op):
         self.label = f"{method}({getattr(function, '__name__', type(function).__name__)})"
         self.runs_user_code = getattr(function, "runs_on_threads", False) is not True
 
-    def prepared(self, count: int, work: Work) -> Callable[..., Any]:
-        for_chunk = getattr(type(self.function), "for_chunk", None)
-        return for_chunk(self.function, count, work.allocate) if for_chunk else self.function
+    def prepared(self, work: Work) -> Any:
+        if not hasattr(type(self.function), "for_chunk"):
+            return self.function
+        return work.once("function", lambda count: cast(Any, self.function).for_chunk(count, work.allocate))
 
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
-        function = self.prepared(len(values), work)
+        function = self.prepared(work)
         for value in rows(values):
             done.append(function(value))
         return done
@@ -51,11 +55,11 @@ class CallWithIndex(Call):
 
 class CallWithGenerator(Call):
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
-        function = self.prepared(len(values), work)
+        function = self.prepared(work)
         # Giving one Philox a new key costs a twentieth of building a generator.
-        bits: Any = np.random.Philox(key=0)
-        rng, key = np.random.Generator(bits), [0, 0]
-        state = {**bits.state, "state": {"counter": [0] * 4, "key": key}, "buffer": [0] * 4}
+        rng, key = work.once("generator", lambda count: np.random.Generator(np.random.Philox(key=0))), [0, 0]
+        bits: Any = rng.bit_generator
+        state = {**_FRESH_PHILOX, "state": {"counter": [0] * 4, "key": key}}
         for key[0], value in zip(extras[0].tolist(), rows(values), strict=True):
             bits.state = state
             done.append(function(value, rng))
@@ -68,21 +72,15 @@ class CallSeeded(Call):
     seeds_globals = True
 
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
-        function = self.prepared(len(values), work)
-        torch = sys.modules.get("torch")
-        with ExitStack() as restore:
-            restore.callback(random.setstate, random.getstate())
-            restore.callback(np.random.set_state, np.random.get_state())
-            if torch:
-                restore.callback(torch.set_rng_state, torch.get_rng_state())
+        function = self.prepared(work)
+        callers = GlobalGenerators.save()
+        try:
             for key, value in zip(extras[0].tolist(), rows(values), strict=True):
-                # All three are Mersenne Twisters: with one seed they would draw the same bits.
-                random.seed(key)
-                np.random.seed(key >> 32)
-                if torch:
-                    torch.default_generator.manual_seed(key)
+                seed_globals(key)
                 done.append(function(value))
-        if torch is None and "torch" in sys.modules:  # the function imported it, too late to be seeded
+        finally:
+            callers.restore()
+        if callers.torch is None and "torch" in sys.modules:  # the function imported it, too late to be seeded
             done.clear()
             return self.apply(values, extras, done, work)
         return done

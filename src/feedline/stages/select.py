@@ -51,7 +51,7 @@ class Slice(Operator):
     def _trimmed(self, position: Position, context: Context) -> Iterator[Piece]:
         if self.stop == 0:
             return
-        for piece in self.parent.open(position, context):
+        for piece in self.parent.open(position, replace(context, needed=self.stop or 0)):
             first = max(self.start - piece.start, 0)
             stop = len(piece) if self.stop is None else min(self.stop - piece.start, len(piece))
             if first < stop:

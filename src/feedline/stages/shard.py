@@ -51,9 +51,7 @@ class Shard(Operator):
 
     def _share(self, count: int) -> int:
         rounds, left = divmod(count, self.world_size)
-        return rounds + (
-            left > 0 if self.remainder == "pad" else self.remainder == "uneven" and left > self.rank
-        )
+        return rounds + (left > 0 if self.remainder == "pad" else self.remainder == "uneven" and left > self.rank)
 
     def _deal(self, get: Callable[[Indices], Chunk], start: int, stop: int | None, rounds: Indices) -> Chunk:
         places = rounds * self.world_size + (start + self.rank)

@@ -100,22 +100,28 @@ def source_of(data: Any) -> Stage:
             "Use fl.iterate for an iterable, or fl.read for files."
         )
     many = getattr(data, "__getitems__", None)
-    return Source(len(data), _Fetch("source", data, many and (lambda indices: many(indices.tolist()))))
+    by_place = getattr(data, "iloc", data)  # pandas looks up labels under []
+    return Source(len(data), _Fetch("source", by_place, many and (lambda indices: many(indices.tolist()))))
 
 
-def _as_columns(data: Any, in_dict: bool = False) -> Values | None:
+def _as_columns(data: Any) -> Values | None:
+    """Arrays are columns. So are lists in a dict with names for keys, or in a tuple beside an array."""
     if type(data) in (np.ndarray, np.memmap):
         return np.asarray(data)
-    if is_tensor(data) or (in_dict and type(data) is list):
+    if is_tensor(data):
         return data
     named = type(data) is dict and all(isinstance(key, str) for key in data)
     if not (named or isinstance(data, tuple)) or not data:
         return None
     columns: list[Any] = []
     for member in children(data):
-        columns.append(_as_columns(member, named))
+        columns.append(_as_columns(member))
         if columns[-1] is None:
-            return None
+            if type(member) not in (list, tuple, range):
+                return None
+            columns[-1] = member if type(member) is list else list(member)
+    if not named and all(isinstance(column, list) for column in columns):
+        return None
     if len(set(map(len, columns))) > 1:
         raise ValueError(
             f"fl.source reads these as columns, but their lengths differ: {rebuild(data, map(len, columns))}. "
@@ -150,10 +156,15 @@ class _Fetch(Op):
     read_many: Callable[[Indices], Any] | None = None
     runs_user_code: bool = True
 
+    @property
+    def works_in_strips(self) -> bool:  # type: ignore[override]
+        return self.read_many is None
+
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
         if self.read_many is None:
+            data = self.data
             for index in rows(values):
-                done.append(self.data[index])
+                done.append(data[index])
             return done
         if not work.one_by_one and len(values) > 1:
             with suppress(Exception):  # the loop below meets it again, and finds its element

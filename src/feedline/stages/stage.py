@@ -39,9 +39,10 @@ class Context:
     runtime: Runtime
     scope: Scope
     stride: int = 1  # how many of this stage's elements make one delivered batch
+    needed: int = 0  # a hint that no more than this many of the epoch's elements will be used; 0 if unknown
 
     def wider(self, factor: int) -> "Context":
-        return replace(self, stride=self.stride * factor)
+        return replace(self, stride=self.stride * factor, needed=self.needed * factor)
 
     def within(self, scope: Scope) -> "Context":
         return replace(self, scope=scope)
@@ -120,9 +121,7 @@ def chain(stage: Stage) -> Iterator[Stage]:
         yield (stage := stage.parent)
 
 
-def scan(
-    get: Callable[[Indices], Chunk], start: int, stop: int | None, stride: int
-) -> Iterator[tuple[int, Chunk]]:
+def scan(get: Callable[[Indices], Chunk], start: int, stop: int | None, stride: int) -> Iterator[tuple[int, Chunk]]:
     """Consecutive blocks of whole batches, with their first index. The first is small, to start at once."""
     count = max(1, _FIRST_BLOCK // stride) * stride
     while stop is None or start < stop:

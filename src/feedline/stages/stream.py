@@ -43,9 +43,7 @@ class Stream(Stage):
 
         def open_file(number: int, offset: Position) -> Iterator[Piece]:
             file = self.files[order[number]]
-            blocks = context.runtime.read_ahead(
-                scan(file, self.format, offset or 0), f"stream, in {file.path}"
-            )
+            blocks = context.runtime.read_ahead(scan(file, self.format, offset or 0), f"stream, in {file.path}")
             return map(partial(_piece, file.path), blocks)
 
         return interleave(open_file, len(self.files), self.parallel, position)

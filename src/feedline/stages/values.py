@@ -17,7 +17,8 @@ from feedline.order.seeds import Indices
 Values: TypeAlias = Any
 Selection: TypeAlias = slice | Indices
 
-_SAMPLED = 6
+_SAMPLED = 5
+_OBJECT_BYTES = 40
 
 
 @dataclass(frozen=True)
@@ -107,14 +108,17 @@ def rebuild(like: Any, members: Iterable[Any]) -> Any:
 
 def estimate_bytes(value: Any, depth: int = 6) -> int:
     """Roughly the memory behind `value`, from a few members of each long list."""
-    if isinstance(value, (bytes, str, int, float)) or depth == 0:
-        return sys.getsizeof(value)
-    if isinstance(size := getattr(value, "nbytes", None), int):
-        return size
-    if isinstance(value, list) or is_structure(value):
+    kind = type(value)
+    if kind is bytes or kind is str:
+        return len(value) + _OBJECT_BYTES
+    if kind is int or kind is float or depth == 0:
+        return _OBJECT_BYTES
+    if kind is not dict and isinstance(size := getattr(value, "nbytes", None), int):
+        return size + _OBJECT_BYTES
+    if kind is dict or isinstance(value, list) or is_structure(value):
         members = value if isinstance(value, list) else list(children(value))
         some = members[:: len(members) // _SAMPLED + 1] if isinstance(value, list) else members[:64]
-        total = sum(estimate_bytes(member, depth - 1) for member in some)
+        total = sum([estimate_bytes(member, depth - 1) for member in some])
         return sys.getsizeof(value) + total * len(members) // max(len(some), 1)
     if isinstance(size := getattr(value, "size", None), tuple) and hasattr(value, "getbands"):
         return int(4 * size[0] * size[1])  # a Pillow image

@@ -41,9 +41,7 @@ def cached_index(files: tuple[File, ...], kind: str, build: Callable[[File], Fil
         return _load_or_write(os.path.join(_private_folder().name, name), files, parts)
 
 
-def _load_or_write(
-    path: str, files: tuple[File, ...], parts: Callable[[], Iterable[FileIndex]]
-) -> tuple[str, Index]:
+def _load_or_write(path: str, files: tuple[File, ...], parts: Callable[[], Iterable[FileIndex]]) -> tuple[str, Index]:
     with suppress(OSError, ValueError):
         return path, map_index(path, files, verify=True)
     folder = os.path.dirname(path)

@@ -49,9 +49,7 @@ class EncodedImage:
             self.size = self._opened.size[::-1]
         height, width = self.size
         if height * width > MAX_PIXELS:
-            raise ValueError(
-                f"The image is {width} x {height}, over the limit of {MAX_PIXELS // 10**6} megapixels."
-            )
+            raise ValueError(f"The image is {width} x {height}, over the limit of {MAX_PIXELS // 10**6} megapixels.")
 
     def decode(self, canvas: Canvas, rows: int | None = None) -> Pixels:
         """Puts the image on the canvas, or at least its first `rows` rows, and returns those pixels."""
@@ -98,8 +96,7 @@ def _open_with_pillow(data: bytes) -> Any:
         except pillow.DecompressionBombError as error:
             raise ValueError(f"{error} This format obeys PIL.Image.MAX_IMAGE_PIXELS too.") from error
     raise ValueError(
-        f"Not an image in a supported format, or its header is damaged: {len(data)} bytes, "
-        f"starting with {data[:12]!r}."
+        f"Not an image in a supported format, or its header is damaged: {len(data)} bytes, starting with {data[:12]!r}."
     )
 
 

@@ -22,9 +22,7 @@ class Region(NamedTuple):
     window: tuple[float, float, float, float] | None = None
 
 
-def random_crop(
-    image: Size, scale: Sequence[float], ratio: Sequence[float], draws: Sequence[float]
-) -> Region:
+def random_crop(image: Size, scale: Sequence[float], ratio: Sequence[float], draws: Sequence[float]) -> Region:
     """A crop with RandomResizedCrop's distribution, from `CROP_DRAWS` uniform numbers in [0, 1)."""
     height, width = image
     for attempt in range(1, _TRIES + 1):

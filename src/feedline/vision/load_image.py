@@ -125,9 +125,7 @@ class _ChunkLoader:
         field = self._load.field
         if field is None:
             if isinstance(sample, dict):
-                raise TypeError(
-                    f"The sample is a dict. Name the field with the image, one of {list(sample)}."
-                )
+                raise TypeError(f"The sample is a dict. Name the field with the image, one of {list(sample)}.")
             return self._pixels(sample, rng, out)
         if not isinstance(sample, Mapping):
             raise TypeError(

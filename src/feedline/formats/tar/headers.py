@@ -103,8 +103,7 @@ def _fault(window: Window, position: int, what: str) -> StorageError:
 def cut_short(window: Window) -> StorageError:
     window.check_end()
     return StorageError(
-        f"{window.file.path} is cut short: it ends before the end-of-archive mark, "
-        f"by byte {window.end}. {_DAMAGED}"
+        f"{window.file.path} is cut short: it ends before the end-of-archive mark, by byte {window.end}. {_DAMAGED}"
     )
 
 
@@ -171,9 +170,7 @@ def _sizes(headers: Rows) -> Integers:
 
 def _number(field: bytes) -> int:
     try:
-        value = (
-            int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.split(b"\0")[0].strip() or b"0", 8)
-        )
+        value = int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.split(b"\0")[0].strip() or b"0", 8)
     except ValueError:
         return -1
     return value if 0 <= value < _MAX_SIZE else -1

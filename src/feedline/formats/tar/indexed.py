@@ -14,6 +14,7 @@ import numpy as np
 
 from feedline.formats.tar.members import KEY, find_members, too_large, twice
 from feedline.formats.tar.names import to_text
+from feedline.order.ranges import spread
 from feedline.storage.index import FileIndex, Index
 from feedline.storage.paths import File
 from feedline.storage.ranges import Integers, read_ranges
@@ -53,7 +54,7 @@ def read(index: Index, records: Integers, limit: int) -> list[dict[str, Any]]:
     samples: list[dict[str, Any]] = [{KEY: key} for key in _keys(index, numbers, rows)]
 
     counts = rows[:, 1]
-    places = _ranges(index.starts["members"][numbers] + rows[:, 0], counts)
+    places, _ = spread(index.starts["members"][numbers] + rows[:, 0], counts)
     offsets, sizes, labels = index.tables["members"].take(places, axis=0).T
     numbers = numbers.repeat(counts)
     fields = index.labels[index.starts["labels"][numbers] + labels].tolist()
@@ -73,12 +74,5 @@ def key(index: Index, record: int) -> str:
 
 
 def _keys(index: Index, numbers: Integers, rows: Integers) -> list[str]:
-    places = _ranges(index.starts["keys"][numbers] + rows[:, 2], rows[:, 3])
+    places, _ = spread(index.starts["keys"][numbers] + rows[:, 2], rows[:, 3])
     return to_text(index.tables["keys"].take(places).tobytes()).split("\0")[:-1]
-
-
-def _ranges(starts: Integers, counts: Integers) -> Integers:
-    """`range(starts[i], starts[i] + counts[i])` for each `i`, joined."""
-    ends = counts.cumsum()
-    places: Integers = (starts - (ends - counts)).repeat(counts) + np.arange(ends[-1])
-    return places

@@ -87,9 +87,7 @@ def _split_names(entries: Entries) -> tuple[Integers, Strings, list[str]]:
     return rows, strings(heads(names, dots)).take(rows), shared_texts(strings(fields).take(rows))
 
 
-def _group(
-    keys: Strings, fields: list[str], offsets: Integers, sizes: Integers, taken: NDArray[np.bool_]
-) -> Members:
+def _group(keys: Strings, fields: list[str], offsets: Integers, sizes: Integers, taken: NDArray[np.bool_]) -> Members:
     is_last = np.ones(len(keys), dtype=bool)
     is_last[:-1] = keys[1:] != keys[:-1]
     runs = is_last.cumsum() - is_last
