@@ -88,4 +88,4 @@ def test_large_values_between_two_maps_are_not_held_for_a_whole_batch():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert batch.tolist() == list(range(300))
-    assert peak < 20e6
+    assert peak < 50e6

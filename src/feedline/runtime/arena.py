@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 SMALLEST = 128 * 1024  # below this, malloc reuses memory by itself
-_IDLE_ALLOCATIONS = 64
+_IDLE_TURNS = 64
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Arena:
         self._spare_bytes, self._create, self._on_drop = spare_bytes, create, on_drop
         self._returned: deque[Segment] = deque()  # leases end on any thread, even inside the lock
         self._spare: list[Segment] = []  # oldest first
-        self._allocations = 0
+        self._turn = 0
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -72,17 +72,29 @@ class Arena:
         with self._lock:
             self._returned, self._spare = deque(maxlen=0), []
 
+    def age(self) -> None:
+        """For a task that is done elsewhere: spare memory is freed once work has moved away."""
+        with self._lock:
+            self._collect()
+            self._drop(0)
+
     def _take(self, size: int) -> Segment:
-        self._allocations += 1
-        spare = self._spare
-        while self._returned:
-            spare.append(self._returned.popleft())
-            spare[-1].last_used = self._allocations
-        fit = next((segment for segment in reversed(spare) if segment.size == size), None)
+        self._collect()
+        fit = next((segment for segment in reversed(self._spare) if segment.size == size), None)
         if fit:
-            spare.remove(fit)
-        excess = 0 if fit else sum(segment.size for segment in spare) - self._spare_bytes
-        while spare and (excess > 0 or spare[0].last_used < self._allocations - _IDLE_ALLOCATIONS):
+            self._spare.remove(fit)
+        self._drop(0 if fit else sum(segment.size for segment in self._spare) - self._spare_bytes)
+        return fit or self._create(size)
+
+    def _collect(self) -> None:
+        self._turn += 1
+        while self._returned:
+            self._spare.append(self._returned.popleft())
+            self._spare[-1].last_used = self._turn
+
+    def _drop(self, excess: int) -> None:
+        """Frees `excess` bytes, and whatever has long been idle."""
+        spare = self._spare
+        while spare and (excess > 0 or spare[0].last_used < self._turn - _IDLE_TURNS):
             excess -= spare[0].size
             self._on_drop(spare.pop(0))
-        return fit or self._create(size)

@@ -19,6 +19,7 @@ Method: TypeAlias = Literal["auto", "thread", "process"]
 
 _LARGEST_TASK = 8 << 20
 _SLOWER_THAN_A_START = 0.1  # seconds
+_LONG_JOB = 1.0
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,15 @@ class Engine:
         foreign = any(op.runs_user_code for op in ops)
         if seeded or (foreign and settings.worker_init and host.has_gil()):
             return self._pool("process")
-        if pace.must_stay:
-            return None
-        if pace.draws_globally:
+        if pace.draws_globally and not pace.must_stay:
             return self._pool("process")
-        if not foreign or not host.has_gil():
-            return self._pool("thread") if pace.worth_threads or settings.worker_init else None
-        # A user's function may not be thread-safe, so it stays on one thread until processes are ready.
-        if pace.worth_processes and not pace.handed_over:
-            handover = pace.handover = pace.handover or Handover(chunk, self._pool("process"), settings.workers)
-            for task in handover.tasks if pace.seconds_each > _SLOWER_THAN_A_START else ():
-                wait(task)
-            if handover.is_ready():
-                pace.handed_over, pace.must_stay, pace.handover = True, not handover.agrees(), None
-        return self._pool("process") if pace.worth_processes and pace.handed_over and not pace.must_stay else None
+        if foreign and host.has_gil():  # it may not be thread-safe, so until it moves it stays on one thread
+            return self._pool("process") if pace.worth_processes and self._has_moved(chunk, pace, wait) else None
+        if not (pace.worth_threads or settings.worker_init):
+            return None
+        # Threads start at once, but a loop in Python over elements loses a tenth of its time to the GIL.
+        lasts = pace.spent > _LONG_JOB and host.has_gil() and any(op.works_in_strips for op in ops)
+        return self._pool("process" if lasts and self._has_moved(chunk, pace, lambda task: None) else "thread")
 
     def may_fall_back(self, ops: list[Op]) -> bool:
         """Whether work that cannot pass between processes may be done on the driving thread instead."""
@@ -97,6 +93,17 @@ class Engine:
             self._pools.popitem()[1].close()
         self.paces.clear()
         self.arena.close()
+
+    def _has_moved(self, chunk: Chunk, pace: Pace, wait: Callable[[Task], object]) -> bool:
+        """Starts the move to processes. Work goes on where it is until they are ready."""
+        if not pace.handed_over:
+            handover = pace.handover = pace.handover or Handover(chunk, self._pool("process"), self.settings.workers)
+            for task in handover.tasks if pace.seconds_each > _SLOWER_THAN_A_START else ():
+                wait(task)
+            if handover.is_ready():
+                pace.handed_over, pace.must_stay, pace.handover = True, not handover.agrees(), None
+        self.arena.age()
+        return pace.handed_over and not pace.must_stay
 
     def _pool(self, kind: str) -> Pool:
         if kind not in self._pools:

@@ -28,13 +28,13 @@ class Pace:
     worth_processes: bool = False
     bytes_each: float = 0.0
     seconds_each: float = 0.0
-    _spent: float = 0.0
+    spent: float = 0.0
     _seconds: float = 0.0
     _results: float = 0.0
     _inputs: float = 0.0
 
     def record(self, results: int, inputs: int, seconds: float, size: int, most_bytes: int, away: bool) -> None:
-        self._spent += seconds
+        self.spent += seconds
         self._seconds = self._seconds * _MEMORY + max(seconds - _TASK_OVERHEAD, seconds / 10, 1e-9)
         self._results = self._results * _MEMORY + results
         self._inputs = self._inputs * _MEMORY + inputs
@@ -43,7 +43,7 @@ class Pace:
         ideal = min((_SECONDS_AWAY if away else _SECONDS_HERE) / self.seconds_each, most_bytes / self.bytes_each)
         # Powers of two, so that tasks ask for the same few sizes of memory.
         self.count = 1 << (int(max(1, min(ideal, 4 * self.count))).bit_length() - 1)
-        if self._spent > _SECONDS_BEFORE_SENDING:
+        if self.spent > _SECONDS_BEFORE_SENDING:
             trip = self._results * (_PER_RESULT + self.bytes_each * _PER_BYTE) + self._inputs * _PER_INPUT
             margin = 0.6 if away else 1.0  # so that work near the line does not move to and fro
             self.worth_processes = self._seconds > 2 * margin * trip

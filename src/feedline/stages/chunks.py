@@ -20,7 +20,7 @@ from feedline.stages.values import Selection, Values, concatenate, estimate_byte
 
 T = TypeVar("T")
 
-_STRIP_BYTES = 1 << 21
+_STRIP_BYTES = 1 << 24
 
 # Says where element `i` came from, such as its file and key. It holds no data, so it may outlive its chunk.
 Namer: TypeAlias = Callable[[int], str]
