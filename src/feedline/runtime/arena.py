@@ -75,6 +75,7 @@ class Arena:
     def age(self) -> None:
         """For a task that is done elsewhere: spare memory is freed once work has moved away."""
         with self._lock:
+            self._turn += _IDLE_TURNS // 8
             self._collect()
             self._drop(0)
 
