@@ -87,7 +87,8 @@ def test_a_slow_batch_that_makes_progress_does_not_time_out(way):
 
 
 BUSY = """
-    import os, time, numpy as np, feedline as fl
+    import os, signal, time, numpy as np, feedline as fl
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     def work(x):
         {work}
         return np.full(100_000, x)
