@@ -77,7 +77,9 @@ def test_pipe_passes_its_arguments():
     assert list(fl.range(9).pipe(lambda ds, count: ds.take(count), count=2)) == [0, 1]
 
 
-@pytest.mark.parametrize("module", ["dataset", "loader", "sources"])
+@pytest.mark.parametrize(
+    "module", ["dataset", "loader", "sources", "combinations", "building.packing", "stages.pack_rows"]
+)
 def test_the_examples_in_docstrings_hold(module):
     result = doctest.testmod(importlib.import_module(f"feedline.{module}"), extraglobs={"fl": fl, "np": np})
     assert result.attempted and not result.failed

@@ -1,26 +1,43 @@
 """Feeds training loops: the same samples in the same order whatever the workers, and an exact resume."""
 
-from feedline import vision
+from feedline import testing, vision
+from feedline.building.packing import pad
+from feedline.combinations import concatenate, interleave, join, lanes, mix, zip
 from feedline.dataset import Dataset, IterDataset, MapDataset
 from feedline.errors import StateError, StorageError, WorkerError
 from feedline.formats import Tar, decode
 from feedline.loader import Loader
+from feedline.runtime.merging import merge_states
 from feedline.sources import iterate, range, read, source, stream
+from feedline.stages.custom import IndexedStage, WindowStage
+from feedline.stages.pack_rows import cumulative_lengths
 
 __all__ = [
     "Dataset",
+    "IndexedStage",
     "IterDataset",
     "Loader",
     "MapDataset",
     "StateError",
     "StorageError",
     "Tar",
+    "WindowStage",
     "WorkerError",
+    "concatenate",
+    "cumulative_lengths",
     "decode",
+    "interleave",
     "iterate",
+    "join",
+    "lanes",
+    "merge_states",
+    "mix",
+    "pad",
     "range",
     "read",
     "source",
     "stream",
+    "testing",
     "vision",
+    "zip",
 ]

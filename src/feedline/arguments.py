@@ -29,3 +29,7 @@ def byte_count(name: str, value: int | str) -> int:
     if not match:
         raise ValueError(f'{name} must be a number of bytes or a size such as "2GB", not {value!r}.')
     return whole_number(name, int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]), 1)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else whole_number(name, value, 1)

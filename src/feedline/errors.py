@@ -18,6 +18,10 @@ class WorkerError(RuntimeError):
     """A worker process could not start, or died twice on the same element."""
 
 
+class CannotTravel(TypeError):
+    """A function, its input or its result cannot pass between processes."""
+
+
 def without_our_frames(error: BaseException) -> BaseException:
     """Drops feedline's frames from the traceback, unless FEEDLINE_TRACEBACK=full."""
     if os.environ.get("FEEDLINE_TRACEBACK") == "full":

@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, Self, TypeVar, get_args
 from feedline.arguments import byte_count, one_of, whole_number
 from feedline.dataset import Dataset, require_dataset
 from feedline.errors import without_our_frames
+from feedline.order.seeds import Scope
 from feedline.runtime import host
 from feedline.runtime.engine import Engine, Method, Settings
 from feedline.runtime.feed import Feed, make_feed
@@ -147,10 +148,26 @@ class Loader(Generic[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next batch the one that followed `state`. Raises StateError if it is another pipeline's."""
         point = self._plan.load(state)
-        self._move(point)
-        self._restored_epoch, self._goes_on = point.epoch, True
-        if current := self._pass():
-            current.epoch = point.epoch
+        self._go_on_from(point)
+        self._restored_epoch = point.epoch
+
+    @property
+    def next_index(self) -> int:
+        """How many batches of this epoch come before the position."""
+        point = self._hand.point()
+        return self._plan.stage.count(point.position) if point.begun else 0
+
+    def seek(self, index: int) -> None:
+        """Makes the next batch number `index` of this epoch, and reads nothing before it."""
+        stage, epoch = self._plan.stage, self.epoch
+        if not stage.indexed:
+            raise TypeError("A stream has no indices to seek to. Use state_dict and load_state_dict.")
+        if (index := whole_number("index", index, 0)) > (index if stage.length is None else stage.length):
+            raise IndexError(f"Cannot seek to {index} in an epoch of {stage.length}.")
+        if index and index == stage.length:
+            self._go_on_from(Point(epoch + 1))
+        else:
+            self._go_on_from(Point(epoch, stage.locate(index, Scope(epoch)) if index else None))
 
     def start_prefetch(self) -> None:
         """Starts on the next batches now, say while the model is being built."""
@@ -194,6 +211,12 @@ class Loader(Generic[T]):
         self._put_down(point)
         self._goes_on = self._epoch_is_chosen = False
         self._stop_feed()
+
+    def _go_on_from(self, point: Point) -> None:
+        self._move(point)
+        self._goes_on = True
+        if current := self._pass():
+            current.epoch = point.epoch
 
     def _stop_feed(self) -> None:
         running = self._running

@@ -33,6 +33,10 @@ def digest(*parts: str | int) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
 
+def digest_array(numbers: Indices) -> int:
+    return int.from_bytes(hashlib.blake2b(numbers.astype("<i8").tobytes(), digest_size=8).digest(), "little")
+
+
 @dataclass(frozen=True)
 class Seed:
     """A user's seed, and the salt that keeps one stage's draws apart from another's."""
@@ -59,6 +63,10 @@ class Scope:
     def select(self, which: NDArray[Any]) -> "Scope":
         """The scope of `indices[which]`, for a stage that splits or widens a request."""
         return self if isinstance(self.epoch, int) else replace(self, epoch=self.epoch[which])
+
+    def inside(self, name: str | int) -> "Scope":
+        """The scope of one input of a mix, or of one lane."""
+        return Scope(self.epoch, digest(self.salt, name), self.order_is_fixed)
 
     def repeated(self, times: int | None, passes: Words) -> "Scope":
         """Each pass of a repeat is an epoch of its own to the stages before it."""

@@ -20,6 +20,7 @@ Method: TypeAlias = Literal["auto", "thread", "process"]
 _LARGEST_TASK = 8 << 20
 _SLOWER_THAN_A_START = 0.1  # seconds
 _LONG_JOB = 1.0
+_MOST_WAITING = 64
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,9 @@ class Engine:
         free = self.settings.method == "auto" and not self.settings.worker_init
         return free and not any(op.seeds_globals for op in ops)
 
-    def readers(self) -> ThreadPool:
-        """Threads that read files ahead. An open file cannot move, so they are threads under every method."""
-        pool = self._pool("reader")
+    def readers(self, mostly_waiting: bool) -> ThreadPool:
+        """Threads that read ahead. An open file or iterator cannot move, so they are threads under every method."""
+        pool = self._pool("waiter" if mostly_waiting else "reader")
         assert isinstance(pool, ThreadPool)
         return pool
 
@@ -119,4 +120,5 @@ class Engine:
             heartbeat = settings.timeout and settings.timeout / 4
             init = _Init(settings.worker_init, self._ops) if settings.worker_init else None
             return ProcessPool(settings.workers, init, heartbeat, settings.memory_limit // 4)
-        return ThreadPool(settings.workers, self.arena, settings.worker_init if kind == "thread" else None)
+        size = _MOST_WAITING if kind == "waiter" else settings.workers
+        return ThreadPool(size, self.arena, settings.worker_init if kind == "thread" else None)

@@ -27,9 +27,7 @@ def deliveries(
     plan: Plan, run: Run, start: Point, convert: Callable[[Any], Any] | None
 ) -> Generator[Delivery, None, None]:
     # Epochs are joined before they are cut into tasks, so that the next is under way as this one ends.
-    for piece in run.compute(
-        "delivery", _iterated_epoch(plan, run, start) if plan.iterates else _epochs(plan, run, start)
-    ):
+    for piece in run.compute(_iterated_epoch(plan, run, start) if plan.iterates else _epochs(plan, run, start)):
         batches = rows(piece.chunk.compute(Work()))
         yield Delivery(list(map(convert, batches)) if convert else batches[:], piece.mark)
 

@@ -89,7 +89,7 @@ class _Background:
 
     def join(self, seconds: float) -> bool:
         join_threads(self._threads, seconds)
-        return not any(thread.is_alive() for thread in self._threads)
+        return not any(thread.is_alive() for thread in self._threads) and self._run.readers_rest(seconds)
 
     def _has_news(self) -> bool:
         return bool(self._waiting) or self._cancelled

@@ -3,14 +3,16 @@
 import logging
 from typing import Any
 
-import numpy as np
-
 from feedline.errors import WorkerError
 from feedline.runtime.tasks import Attempt, Pool, Task
 from feedline.stages.chunks import Chunk, Grouped, Work
-from feedline.stages.values import children, is_structure
+from feedline.stages.values import same
 
 _log = logging.getLogger("feedline")
+
+
+def _alike(one: Any, other: Any) -> bool:
+    return same(one, other, tolerance=1e-4)  # floats may be rounded otherwise with another number of threads
 
 
 class Handover:
@@ -38,7 +40,7 @@ class Handover:
             return True  # and it must not be tried in this process
         # A function that does not even agree with itself is random, or reports where it runs.
         here, first, last = self._here(), there[0].values, there[-1].values
-        if _same(here, first) or not _same(first, last) or not _same(here, self._here()):
+        if _alike(here, first) or not _alike(first, last) or not _alike(here, self._here()):
             return True
         _log.warning(
             "%s gives other results in a worker process than in this one, so it stays on one thread here. "
@@ -49,21 +51,3 @@ class Handover:
 
     def _here(self) -> Any:
         return Attempt(self._sample, Work()).run().values
-
-
-def _same(one: Any, other: Any) -> bool:
-    """As far as can be told. Floats may be rounded otherwise with another number of threads."""
-    if type(one) is not type(other):
-        return False
-    if isinstance(one, list) or is_structure(one):
-        ones, others = list(children(one)), list(children(other))
-        return len(ones) == len(others) and all(map(_same, ones, others))
-    if isinstance(one, (str, bytes, int)):
-        return bool(one == other)
-    try:
-        one, other = np.asarray(one), np.asarray(other)
-    except (TypeError, ValueError, RuntimeError):
-        return True
-    if one.dtype.kind in "fc":
-        return one.shape == other.shape and np.allclose(one, other, 1e-4, 1e-6, equal_nan=True)
-    return one.dtype.kind not in "biuSU" or np.array_equal(one, other)

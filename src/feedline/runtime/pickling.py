@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from tblib import pickling_support
 
 from feedline.extras import require
+from feedline.runtime.likeness import likeness
 from feedline.stages.chunks import Op
 
 BufferCallback = Callable[[pickle.PickleBuffer], bool]
@@ -94,10 +95,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _MessagePickler(_Pickler):
-    may_define = False
+    alike: dict[Any, Op] | None = None  # only the loader's side may give out new numbers
 
     def reducer_override(self, thing: Any) -> Any:
-        if (isinstance(thing, Op) or _is_local_class(thing)) and (self.may_define or thing in _numbers):
+        if (isinstance(thing, Op) or _is_local_class(thing)) and (self.alike is not None or thing in _numbers):
+            if self.alike is not None and isinstance(thing, Op):  # or each lane would send its own tokenizer
+                thing = self.alike.setdefault(likeness(thing), thing)
             number = _number(thing)
             self.mentioned[number] = thing
             return known, (number,)
@@ -113,10 +116,10 @@ class _DefinitionPickler(_Pickler):
         return super().reducer_override(thing)
 
 
-def dump_request(request: Any) -> tuple[bytes, dict[int, Any]]:
+def dump_request(request: Any, alike: dict[Any, Op]) -> tuple[bytes, dict[int, Any]]:
     """The pickle, and by their numbers the things that a worker must know to load it."""
     pickler = _MessagePickler(None)
-    pickler.may_define = True
+    pickler.alike = alike
     pickler.dump(request)
     return pickler.out.getvalue(), pickler.mentioned
 

@@ -7,17 +7,21 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from feedline.errors import StateError
+from feedline.order.seeds import digest
 from feedline.stages.batch import Batch
 from feedline.stages.chunks import Op
 from feedline.stages.iterate import Iterate
 from feedline.stages.map import Map
+from feedline.stages.mix import Mix
 from feedline.stages.pieces import Position
 from feedline.stages.shard import Shard
 from feedline.stages.stage import Stage, chain
 
 VERSION = 1
+EVERY_RANK = "each"  # as a state's rank: the position holds each rank's own
+_MOST_LISTED = 4
 _KEYS = {"version": int, "epoch": int, "position": str, "pipeline": str, "rank": str}
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Point(NamedTuple):
@@ -35,6 +39,7 @@ class Plan:
     stage: Stage
     fingerprint: str
     rank: str  # "3/8" if the state is that rank's alone, else empty
+    any_world_size: bool
     last_index: int | None  # the most that a position can be, where it is a number
     iterates: bool
     ops: list[Op]
@@ -54,58 +59,96 @@ class Plan:
         return {
             "version": VERSION,
             "epoch": epoch,
-            "position": str(position) if type(position) is int else _encode(position),
+            "position": str(position) if type(position) is int else encode(position),
             "pipeline": self.fingerprint,
             "rank": self.rank,
         }
 
     def load(self, state: Mapping[str, Any]) -> Point:
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if isinstance(version, int) and version > VERSION:
-            raise StateError(f"The state has format {version}; this feedline reads {VERSION}. Upgrade feedline.")
-        if version != VERSION or not all(isinstance(state.get(key), kind) for key, kind in _KEYS.items()):
-            raise StateError(f"This is not a state from fl.Loader.state_dict(), which has the keys {list(_KEYS)}.")
-        try:
-            saved, point = json.loads(state["pipeline"]), Point(state["epoch"], json.loads(state["position"]))
-        except (ValueError, RecursionError) as error:
-            raise StateError(f"The state is damaged ({error}). Load an earlier checkpoint.") from None
-        for then, now in zip_longest(saved, json.loads(self.fingerprint), fillvalue="no further stage"):
-            if then != now:
-                raise StateError(
-                    f"The state was saved from another pipeline.\n  It had:   {then}\n  This has: {now}\n"
-                    "Build the pipeline as it was, or start without the state."
-                )
-        self._check_rank(state["rank"])
+        point = parse_state(state)
+        _compare(json.loads(state["pipeline"]), json.loads(self.fingerprint))
+        point = self._own_point(state["rank"], point)
         index = point.position if isinstance(point.position, int) else 0
         if point.epoch < 0 or not 0 <= index <= (index if self.last_index is None else self.last_index):
             raise StateError("The state is damaged (a place outside the data). Load an earlier checkpoint.")
         return point
 
-    def _check_rank(self, saved: str) -> None:
-        if saved == self.rank:
-            return
-        then, now = (f"rank {tag.replace('/', ' of ')}" if tag else "all ranks" for tag in (saved, self.rank))
+    def _own_point(self, saved: str, point: Point) -> Point:
+        if saved == self.rank or (saved == "" and self.any_world_size):
+            return point
+        if saved == EVERY_RANK:
+            points = {rank: Point(*pair) for rank, pair in point.position.items()}
+            first = next(iter(points.values()))
+            if self.rank in points or (self.any_world_size and all(other == first for other in points.values())):
+                return points.get(self.rank, first)
+            then = f"{len(points)} ranks"
+        else:
+            then = _ranks(saved)
         raise StateError(
-            f"The state belongs to {then}, and this loader to {now}. Ranks keep their own states under "
-            'remainder="uneven", or when more than maps and batch follow shard: give each rank its own. '
-            "To change the world size, put those stages before shard, or use fl.lanes."
+            f"The state belongs to {then}, and this loader to {_ranks(self.rank)}. Give each rank its own state, or "
+            'what fl.merge_states makes of all. The world size cannot change under remainder="uneven" at an epoch\'s '
+            "end, or when more than maps and batch follow shard: put those stages before shard, or use fl.lanes."
         )
 
 
+def _ranks(tag: str) -> str:
+    return f"rank {tag.replace('/', ' of ')}" if tag else "all ranks"
+
+
+def parse_state(state: Mapping[str, Any]) -> Point:
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise StateError(f"The state has format {version}; this feedline reads {VERSION}. Upgrade feedline.")
+    if version != VERSION or not all(isinstance(state.get(key), kind) for key, kind in _KEYS.items()):
+        raise StateError(f"This is not a state from fl.Loader.state_dict(), which has the keys {list(_KEYS)}.")
+    try:
+        json.loads(state["pipeline"])
+        return Point(state["epoch"], json.loads(state["position"]))
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"The state is damaged ({error}). Load an earlier checkpoint.") from None
+
+
+def _fingerprint(stage: Stage, fixed: bool = False) -> list[Any]:
+    """Each stage's signature, from the source on; with other inputs, `[signature, {name: fingerprint}]`."""
+    steps: list[Any] = []
+    for step in chain(stage):
+        fixed, signature = fixed or step.scans, step.signature()
+        if fixed and isinstance(step, Mix):  # no position of the mix is kept, so nothing about it may change
+            signature += f" with the weights {dict(zip(step.sources, step.weights, strict=True))}, read by index"
+        inner = {name: _fingerprint(branch, fixed) for name, branch in step.branches.items()}
+        if len(inner) > _MOST_LISTED and not any(isinstance(other, Mix) for other in step.walk()):
+            inner = {"all": [f"inputs with the listing {digest(encode(inner)):016x}"]}
+        steps += [[signature, inner]] if inner else [signature] if signature else []
+    return steps[::-1]
+
+
+def _compare(saved: list[Any], current: list[Any], where: str = "") -> None:
+    for then, now in zip_longest(saved, current, fillvalue="no further stage"):
+        (then, its_inputs), (now, inputs) = (step if isinstance(step, list) else (step, {}) for step in (then, now))
+        if then != now:
+            raise StateError(
+                f"The state was saved from another pipeline{where}.\n  It had:   {then}\n  This has: {now}\n"
+                "Build the pipeline as it was, or start without the state."
+            )
+        for name in its_inputs.keys() & inputs.keys():  # only a mix's names can differ
+            _compare(its_inputs[name], inputs[name], f", in input {name!r} of {now}")
+
+
 def plan_for(stage: Stage) -> Plan:
-    steps = list(chain(stage))
     # The position passes unchanged through the last maps and batches and the shard before them.
-    while isinstance(steps[0], (Map, Batch)):
-        del steps[0]
-    last = steps.pop(0) if isinstance(steps[0], Shard) else None
-    shards = [shard for shard in steps[0].walk() if isinstance(shard, Shard)]
-    if isinstance(last, Shard) and last.remainder == "uneven" and last.world_size > 1 and not last.endless:
+    base = next(step for step in chain(stage) if not isinstance(step, (Map, Batch)))
+    last = base if isinstance(base, Shard) else None
+    base = last.parent if last else base
+    shards = [shard for shard in base.walk() if isinstance(shard, Shard)]
+    any_world_size = not shards
+    if last and last.world_size > 1 and (last.dealt or (last.remainder == "uneven" and not last.endless)):
         shards.append(last)
     return Plan(
         stage,
-        _encode([signature for step in reversed(steps) if (signature := step.signature())]),
+        encode(_fingerprint(base)),
         ", ".join(dict.fromkeys(f"{shard.rank}/{shard.world_size}" for shard in shards)),
-        last_index=steps[0].length,
+        any_world_size,
+        last_index=base.length,
         iterates=any(isinstance(step, Iterate) for step in stage.walk()),
         ops=[part for step in stage.walk() for part in vars(step).values() if isinstance(part, Op)],
     )

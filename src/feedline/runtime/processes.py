@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline.errors import WorkerError
+from feedline.errors import CannotTravel, WorkerError
 from feedline.runtime import host
 from feedline.runtime.arena import Lease, Segment
 from feedline.runtime.channel import HELLO, Channel
 from feedline.runtime.pickling import dump_definition, dump_request
 from feedline.runtime.shared import Mapping, new_memory
-from feedline.runtime.tasks import CannotTravel, Outcome, Place, Task, settle
+from feedline.runtime.tasks import Outcome, Place, Task, settle
 from feedline.runtime.threads import join_threads, start_thread
 from feedline.stages.chunks import Op
 
@@ -70,12 +70,13 @@ class _Job:
 class ProcessPool:
     def __init__(self, size: int, worker_init: Op | None, heartbeat: float | None, spare_bytes: int) -> None:
         self._definitions: dict[int, _Definition] = {}
+        self._alike: dict[Any, Op] = {}
         self._workers: list[_Minder] = []
         try:
             init = self._pickle(worker_init)[1] if worker_init else {}
         except Exception as error:
             raise TypeError(f"worker_init cannot be sent to a worker process: {error}") from error
-        self._workers = [_Minder(index, init, heartbeat, spare_bytes // size) for index in range(size)]
+        self._workers = [_Minder(index, init, [size, heartbeat, spare_bytes // size]) for index in range(size)]
 
     def submit(self, task: Task) -> None:
         try:
@@ -92,7 +93,7 @@ class ProcessPool:
         self._definitions.clear()
 
     def _pickle(self, request: Any) -> tuple[bytes, dict[int, _Definition]]:
-        data, mentioned = dump_request(request)
+        data, mentioned = dump_request(request, self._alike)
         needs = {}
         for number, thing in mentioned.items():
             needs[number] = self._definitions.get(number) or _define(thing)
@@ -166,9 +167,9 @@ class _Link:
 
 
 class _Minder:
-    def __init__(self, index: int, init: dict[int, _Definition], heartbeat: float | None, spare_bytes: int) -> None:
+    def __init__(self, index: int, init: dict[int, _Definition], settings: list[Any]) -> None:
         self.jobs: deque[_Job] = deque()  # in the order in which the worker will answer them
-        self._arguments, self._init = [index, heartbeat, spare_bytes], init
+        self._arguments, self._init = [index, *settings], init
         self._changed = threading.Condition()
         self._stopped = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -245,8 +246,8 @@ class _Minder:
             case "done", seconds, error, place, lent:
                 task = self.jobs.popleft().task
                 try:
-                    values = pickle.loads(body, buffers=link.borrow(lent))
-                    settle(task, Outcome(values, seconds, error and pickle.loads(error), place))
+                    values, kept = pickle.loads(body, buffers=link.borrow(lent))
+                    settle(task, Outcome(values, seconds, error and pickle.loads(error), place, kept))
                 except Exception as trouble:
                     settle(task, None, _cannot_travel(task, f"{type(trouble).__name__}: {trouble}"))
 

@@ -1,5 +1,6 @@
 """One run of a pipeline: cuts pieces into tasks, keeps a bounded number under way, and returns them in order."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,13 +8,19 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
+from weakref import WeakSet
 
+from feedline.errors import CannotTravel
 from feedline.order.seeds import Scope
 from feedline.runtime.engine import Engine, Settings
+from feedline.runtime.likeness import likeness
 from feedline.runtime.pace import Pace
-from feedline.runtime.tasks import Attempt, CannotTravel, Outcome, Task
+from feedline.runtime.recovery import recover
+from feedline.runtime.tasks import Attempt, Outcome, Task
 from feedline.stages.chunks import Chunk, Ready, Work
+from feedline.stages.failures import failure_in
 from feedline.stages.generators import GlobalGenerators
 from feedline.stages.pieces import Piece
 from feedline.stages.stage import Context, Stage
@@ -41,15 +48,21 @@ class Run:
         self.caller_waits = False  # for the first batch, so that any draws until then are the pipeline's
         self._engine, self._settings = engine, engine.settings
         self._under_way: dict[Future[Any], None] = {}
+        self._readers: WeakSet[threading.Lock] = WeakSet()
+        self._replaced: dict[Any, set[int]] = {}
         self._reserved = 0
         self._steps = 0
         self._whereabouts: Callable[[], str] = _somewhere
         self._stopped = False
 
-    def compute(self, stage: object, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        pace = self._engine.paces[stage]
+    def compute(self, pieces: Iterator[Piece], tolerant: bool = False) -> Iterator[Piece]:
+        if (first := next(pieces, None)) is None:
+            return
+        # By what is done and not by the stage, so that lanes learn from each other.
+        pace = self._engine.paces[frozenset(map(likeness, first.chunk.ops()))]
         flights: deque[_Flight] = deque()
-        parts: Iterator[Piece] | None = _cut(pieces, pace)
+        parts: Iterator[Piece] | None = _cut(chain(iter([first]), pieces), pace)
+        del first
         failure = None
         try:
             while True:
@@ -64,20 +77,25 @@ class Run:
                         raise Stopped
                 if not flights:
                     break
-                yield from self._land(flights.popleft(), pace)
+                yield from self._land(flights.popleft(), pace, tolerant)
         finally:
             for flight in flights:
                 self._retire(flight)
         if failure:
             raise failure
 
-    def read_ahead(self, blocks: Iterator[T], what: str) -> Iterator[T]:
+    def read_ahead(self, blocks: Iterator[T], what: str, mostly_waits: bool = False) -> Iterator[T]:
         if not self._settings.workers:
             return blocks
+        self._readers.add(reading := threading.Lock())
+
+        def read() -> T | None:
+            with reading:
+                return None if self._stopped else next(blocks, None)
 
         def request() -> Future[Any]:
             future: Future[Any] = self._track(Future())
-            self._engine.readers().call(future, partial(next, blocks, None))
+            self._engine.readers(mostly_waits).call(future, read)
             return future
 
         def receive(future: Future[Any]) -> Iterator[T]:
@@ -102,6 +120,15 @@ class Run:
         for future in list(self._under_way):
             future.cancel()
 
+    def readers_rest(self, seconds: float) -> bool:
+        """After `stop`: waits until no thread is inside a source any more."""
+        deadline = time.monotonic() + seconds
+        for reading in list(self._readers):
+            if not reading.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                return False
+            reading.release()
+        return True
+
     def watch(self, wait: Callable[[float | None], object]) -> None:
         """Calls `wait(seconds)` until it returns true, for as long as the pipeline makes progress."""
         timeout = self._settings.timeout
@@ -124,7 +151,7 @@ class Run:
         return self._reserved + pace.bytes_each * pace.count <= self._settings.memory_limit // 2
 
     def _launch(self, piece: Piece, pace: Pace) -> _Flight:
-        pool = self._engine.choose(piece.chunk, pace, self._await_start)
+        pool = None if _failure_of(piece) else self._engine.choose(piece.chunk, pace, self._await_start)
         if pool is None:
             return _Flight(piece)
         flight = _Flight(piece, self._track(Task(piece.chunk)), int(pace.bytes_each * len(piece)))
@@ -132,22 +159,29 @@ class Run:
         pool.submit(flight.task)  # type: ignore[arg-type]
         return flight
 
-    def _land(self, flight: _Flight, pace: Pace) -> Iterator[Piece]:
-        piece, chunk = flight.piece, flight.piece.chunk
-        if isinstance(chunk, Ready):
-            yield piece
-            return
-        outcome = self._outcome(flight, pace)
-        if outcome.error is not None:
-            # The elements before the failure come out, as they would have under any other cut.
-            if sound := outcome.place and outcome.place.first_affected(chunk):
-                yield from self._land(self._launch(piece.cut(0, sound), pace), pace)
-            outcome.raise_if_failed(chunk)
+    def _land(self, flight: _Flight, pace: Pace, tolerant: bool) -> Iterator[Piece]:
+        instead: list[Piece] = []  # of a task that failed; the next is last
+        while True:
+            piece, chunk = flight.piece, flight.piece.chunk
+            if (error := _failure_of(piece)) and not tolerant:
+                raise error
+            if error or isinstance(chunk, Ready):
+                yield piece
+            elif (outcome := self._outcome(flight, pace)).error is not None:
+                instead += reversed(recover(piece, outcome, self._replaced))
+            else:
+                self._note(flight, outcome, pace)
+                yield piece.holding(Ready(outcome.values, chunk.namer()))
+            if not instead:
+                return
+            flight = self._launch(instead.pop(), pace)
+
+    def _note(self, flight: _Flight, outcome: Outcome, pace: Pace) -> None:
+        chunk, away = flight.piece.chunk, flight.task is not None
         inputs = [node.values for node in chunk.walk() if isinstance(node, Ready)]
         size = estimate_bytes(outcome.values) + sum(map(estimate_bytes, inputs))
-        away = flight.task is not None
         pace.record(len(chunk), sum(map(len, inputs)), outcome.seconds, size, self._settings.task_bytes, away)
-        yield piece.holding(Ready(outcome.values, chunk.namer()))
+        _keep(outcome)
 
     def _outcome(self, flight: _Flight, pace: Pace) -> Outcome:
         chunk, task = flight.piece.chunk, flight.task
@@ -231,14 +265,35 @@ def _cut(pieces: Iterator[Piece], pace: Pace) -> Iterator[Piece]:
         if isinstance(piece.chunk, Ready):
             yield piece
             continue
+        fewest = max([op.fewest_in_a_task for op in piece.chunk.ops()], default=1)
+        fewest = fewest if fewest == 1 else fewest * size // piece.chunk.weight()
         while first < size:
-            stop = min(first + pace.count, size)
+            stop = min(first + max(pace.count, fewest), size)
             yield piece.cut(first, stop)
             first = stop
+
+
+def _failure_of(piece: Piece) -> BaseException | None:
+    return failure_in(piece.chunk) if len(piece) == 1 else None
 
 
 def first_epoch(stage: Stage) -> Iterator[list[Any]]:
     """All in the calling thread, with no state kept."""
     run = Run(Engine(Settings()), in_background=False)
-    for piece in run.compute(stage, stage.open(None, Context(run, Scope()))):
+    for piece in run.compute(stage.open(None, Context(run, Scope()))):
         yield rows(piece.chunk.compute(Work()))
+
+
+def only_element(chunk: Chunk) -> Any:
+    """Computes a chunk of one element in the calling thread."""
+    piece, replaced = Piece(chunk, 0, int), dict[Any, set[int]]()
+    while (outcome := Attempt(chunk, Work()).run()).error is not None:
+        if error := _failure_of(recover(piece, outcome, replaced)[0]):
+            raise error
+    _keep(outcome)
+    return rows(outcome.values)[0]
+
+
+def _keep(outcome: Outcome) -> None:
+    for tap, indices, values in outcome.kept:
+        tap.keep(indices, values)

@@ -1,7 +1,7 @@
 """A task is a chunk to compute. Here is how one is done, wherever that is, and what a pool must offer."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import numpy as np
 from feedline.errors import without_our_frames
 from feedline.order.seeds import Indices
 from feedline.stages.chunks import Applied, Chunk, Grouped, Work
+from feedline.stages.failures import failure_in
 from feedline.stages.values import Values
 
 
@@ -22,14 +23,19 @@ class Place:
     node: int
     index: int
 
-    def describe(self, chunk: Chunk) -> str:
+    def node_in(self, chunk: Chunk) -> Applied | Grouped:
         node = list(chunk.walk())[self.node]
         assert isinstance(node, (Applied, Grouped))
+        return node
+
+    def describe(self, chunk: Chunk) -> str:
+        node = self.node_in(chunk)
         return f"{node.op.label}, at {node.namer()(self.index)}"
 
-    def first_affected(self, chunk: Chunk) -> int:
-        """The first of the chunk's own elements that needs this one."""
-        return int(_affected(chunk, list(chunk.walk())[self.node], np.array([self.index])).min())
+    def first_affected(self, chunk: Chunk, within: Chunk | None = None) -> int | None:
+        """The first element of `within`, or of the chunk itself, that needs this one."""
+        found = _affected(chunk if within is None else within, self.node_in(chunk), np.array([self.index]))
+        return int(found.min()) if len(found) else None
 
 
 @dataclass
@@ -40,17 +46,20 @@ class Outcome:
     seconds: float = 0.0
     error: BaseException | None = None
     place: Place | None = None
+    kept: Sequence[tuple[Any, Indices, list[Any]]] = ()  # for caches
 
-    def raise_if_failed(self, chunk: Chunk) -> None:
+    def failure(self, chunk: Chunk) -> BaseException:
+        """The error as the user should see it."""
         error, self.error = self.error, None
-        if error is None:
-            return
+        assert error
+        if self.place and (earlier := failure_in(self.place.node_in(chunk), self.place.index)):
+            return earlier
         if isinstance(error, StopIteration):  # it would end the caller's loop as if the epoch were over
             cause, error = without_our_frames(error), RuntimeError("A function raised StopIteration.")
             error.__cause__ = cause
         if self.place:
             error.add_note(f"In {self.place.describe(chunk)}.")
-        raise error
+        return error
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Attempt:
         # Functions often change the dict that they are given, and it may be needed again.
         self.work.copies_dicts = any(op.runs_user_code for op in self.chunk.ops())
         try:
-            return Outcome(self.chunk.compute(self.work), time.perf_counter() - began)
+            return Outcome(self.chunk.compute(self.work), time.perf_counter() - began, kept=self.work.kept)
         except Exception as error:
             return Outcome(error=error, place=self.place())
         finally:
@@ -103,10 +112,6 @@ class Task(Future[Outcome]):
 def settle(future: Future[Any], result: object, error: BaseException | None = None) -> None:
     with suppress(InvalidStateError):  # it was cancelled
         future.set_result(result) if error is None else future.set_exception(error)
-
-
-class CannotTravel(TypeError):
-    """A function, its input or its result cannot pass between processes."""
 
 
 class Pool(Protocol):

@@ -32,18 +32,22 @@ class ThreadPool:
     def __init__(self, size: int, arena: Arena, worker_init: Callable[[int], object] | None = None) -> None:
         self._arena, self._worker_init = arena, worker_init
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._threads = [start_thread(lambda i=i: self._serve(i), f"worker-{i}") for i in range(size)]  # type: ignore[misc]
+        self._size, self._idle = size, threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
 
     def submit(self, task: Task) -> None:
-        attempt = Attempt(task.chunk, Work(self._arena.empty))
+        attempt = Attempt(task.chunk, Work(self._arena.empty, self._size))
         task.place = attempt.place
         self.call(task, attempt.run)
 
     def call(self, future: Future[Any], function: Callable[[], Any]) -> None:
         self._jobs.put((future, function))
+        if len(self._threads) < self._size and not self._idle.acquire(blocking=False):
+            index = len(self._threads)
+            self._threads.append(start_thread(lambda: self._serve(index), f"worker-{index}"))
 
     def close(self) -> None:
-        for _ in self._threads:
+        for _ in range(self._size):  # also for a thread that is just being started
             self._jobs.put(None)
         join_threads(self._threads)
 
@@ -62,3 +66,4 @@ class ThreadPool:
             except BaseException as error:
                 settle(job[0], None, error)
             del job  # or an idle thread would keep its last batch alive
+            self._idle.release()

@@ -24,7 +24,9 @@ from feedline.stages.chunks import Chunk, Work
 from feedline.stages.generators import seed_globals
 
 
-def main(incoming: int, outgoing: int, courier: int | None, index: int, heartbeat: float | None, spare: int) -> None:
+def main(
+    incoming: int, outgoing: int, courier: int | None, index: int, peers: int, heartbeat: float | None, spare: int
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.setswitchinterval(0.0005)  # the loader waits while it writes a task, so take it in soon
     if courier is not None:
@@ -34,7 +36,7 @@ def main(incoming: int, outgoing: int, courier: int | None, index: int, heartbea
     try:
         replies.write(b"\n" + HELLO)
         replies.flush()
-        _Worker(Channel(os.fdopen(incoming, "rb"), replies, carrier), index, spare).serve(heartbeat)
+        _Worker(Channel(os.fdopen(incoming, "rb"), replies, carrier), index, peers, spare).serve(heartbeat)
     except BrokenPipeError:
         os._exit(0)
     except SystemExit as request:  # at once, or the pipes would close before there is an exit status
@@ -75,8 +77,8 @@ class _AnnouncingWork(Work):
 
 
 class _Worker:
-    def __init__(self, channel: Channel, index: int, spare_bytes: int) -> None:
-        self._channel, self._index = channel, index
+    def __init__(self, channel: Channel, index: int, peers: int, spare_bytes: int) -> None:
+        self._channel, self._index, self._peers = channel, index, peers
         self._inbox: SimpleQueue[tuple[tuple[Any, ...], bytes]] = SimpleQueue()
         self._definitions: dict[int, Any] = {}
         self._failed_definitions: dict[int, str] = {}
@@ -146,7 +148,7 @@ class _Worker:
                 raise pickle.UnpicklingError(self._failed_definitions[number])
             outcome = self._compute(pickle.loads(body), one_by_one)
             error = outcome.error and dump_error(outcome.error)
-            data, lent = self._pack(outcome.values)
+            data, lent = self._pack((outcome.values, outcome.kept))
         except Exception as trouble:
             self._channel.send("unfit", f"{type(trouble).__name__}: {trouble}")
             return
@@ -157,9 +159,9 @@ class _Worker:
     def _compute(self, chunk: Chunk, one_by_one: bool) -> Outcome:
         if self._failed_init:
             return Outcome(error=self._failed_init)
-        work = Work(self._arena.empty)
+        work = Work(self._arena.empty, self._peers)
         if one_by_one:
-            work = _AnnouncingWork(self._arena.empty, one_by_one=True)
+            work = _AnnouncingWork(self._arena.empty, self._peers, one_by_one=True)
             work.announce = self._announce
         self._attempt = Attempt(chunk, work)
         try:

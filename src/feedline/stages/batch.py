@@ -12,6 +12,7 @@ from feedline.order.ranges import spread
 from feedline.order.seeds import Indices, Scope
 from feedline.stages.chunks import Chunk, Grouped, Op, Work
 from feedline.stages.collate import collate
+from feedline.stages.pad import Pad
 from feedline.stages.pieces import Piece, Position, grouped_mark, whole_groups
 from feedline.stages.stage import Context, Operator
 from feedline.stages.values import Fields, Values, pick, rows
@@ -29,14 +30,19 @@ class Collate(Op):
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
         if self.flagged:
             values, valid = values.columns if isinstance(values, Fields) else map(list, zip(*values, strict=True))
+        pads_rows = isinstance(self.function, Pad) and self.function.batch_size is not None
+        if self.function:
+            values = rows(values)
         for first, stop in pairwise(extras):
             samples = pick(values, slice(first, stop))
-            batch = self.function(rows(samples)) if self.function else collate(samples, work)
-            done.append(_with_valid(batch, valid[first:stop]) if self.flagged else batch)
+            batch = self.function(samples) if self.function else collate(samples, work)
+            done.append(_with_valid(batch, valid[first:stop], pads_rows) if self.flagged else batch)
         return done
 
 
-def _with_valid(batch: Any, valid: Values) -> dict[Any, Any]:
+def _with_valid(batch: Any, valid: Values, pads_rows: bool) -> dict[Any, Any]:
+    if pads_rows and isinstance(batch, Mapping):
+        return {**batch, "valid": np.append(valid, batch["valid"][len(valid) :]).astype(bool)}
     if not isinstance(batch, Mapping) or "valid" in batch:
         raise TypeError(
             'shard(remainder="pad") marks real samples in a new field "valid", so each batch must be a dict '
@@ -54,6 +60,16 @@ class Batch(Operator):
     @cached_property
     def length(self) -> int | None:
         return None if self.parent.length is None else self._batches(self.parent.length)
+
+    @property
+    def scans(self) -> bool:
+        return self.parent.scans
+
+    def count(self, position: Position) -> int:
+        return -(-self.parent.count(position) // self.size)
+
+    def locate(self, index: int, scope: Scope) -> Position:
+        return self.parent.locate(index * self.size, scope)
 
     def signature(self) -> str:
         return f"batch({self.size}, drop_remainder={self.drop_remainder})"

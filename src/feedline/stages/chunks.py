@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline.order.ranges import spread
 from feedline.order.seeds import Indices
-from feedline.stages.values import Selection, Values, concatenate, estimate_bytes, pick
+from feedline.stages.values import Fields, Selection, Values, concatenate, estimate_bytes, pick
 
 T = TypeVar("T")
 
@@ -32,10 +32,12 @@ class Work:
     """One computation of a chunk: its memory, and how far it has come."""
 
     new_array: Allocate = np.empty
+    workers: int = 1  # that may be at such work at once
     one_by_one: bool = False
     arrays: list[NDArray[Any]] = field(default_factory=list)
     copies_dicts: bool = False
     current: "tuple[Chunk, int, list[Any]] | None" = None
+    kept: list[tuple[Any, Indices, list[Any]]] = field(default_factory=list)  # for caches
     made: dict[Any, Any] = field(default_factory=dict)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -61,6 +63,7 @@ class Op:
     label: str  # how errors name it
     runs_user_code = True  # may hold the GIL, and may not be thread-safe
     works_in_strips = False  # returns a list, and loses little by getting a few elements at a time
+    fewest_in_a_task = 1
     seeds_globals = False  # so it must not share a process with the training loop while that runs
 
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
@@ -238,6 +241,31 @@ class Joined(Chunk):
         return np.flatnonzero(np.isin(self.order, failed + _starts(self.parts)[number]))
 
 
+@dataclass(slots=True, eq=False)
+class Zipped(Chunk):
+    """Tuples of an element from each part, or dicts with `names` as their keys."""
+
+    parts: Sequence[Chunk]
+    names: tuple[Any, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def take(self, which: Selection) -> Chunk:
+        return Zipped([part.take(which) for part in self.parts], self.names)
+
+    def compute(self, work: Work) -> Values:
+        columns = tuple(part.compute(work) for part in self.parts)
+        return Fields(columns if self.names is None else dict(zip(self.names, columns, strict=True)))
+
+    def namer(self) -> Namer:
+        names = [part.namer() for part in self.parts]
+        return lambda index: " with ".join(name(index) for name in names)
+
+    def inputs(self) -> Sequence[Chunk]:
+        return self.parts
+
+
 def join(parts: Sequence[Chunk], order: Indices | None = None) -> Chunk:
     """`parts` end to end, then reordered. Like parts fuse, so that an op still fills one block of memory."""
     first: Any = parts[0] if parts else Ready([])
@@ -249,6 +277,9 @@ def join(parts: Sequence[Chunk], order: Indices | None = None) -> Chunk:
     elif all(isinstance(part, Applied) and part.op is first.op for part in parts):
         extras = zip(*(part.extras for part in like), strict=True)
         whole = Applied(first.op, join([part.inner for part in like]), tuple(map(np.concatenate, extras)))
+    elif all(isinstance(part, Grouped) and part.op is first.op for part in parts):
+        bounds = np.concatenate([[0], *(np.diff(part.bounds) for part in like)]).cumsum()
+        whole = Grouped(first.op, join([part.inner for part in like]), bounds)
     else:
         return Joined(parts, np.arange(sum(map(len, parts))) if order is None else order)
     return whole if order is None else whole.take(order)

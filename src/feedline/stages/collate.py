@@ -32,7 +32,8 @@ def collate(samples: Values, work: Work, path: str = "") -> Any:
     if kinds <= {np.str_, np.bytes_}:
         return [sample.item() for sample in samples]
     if is_structure(first):
-        return _by_field(samples, kinds, work, path)
+        columns = columns_of(samples, kinds, path)
+        return rebuild(first, [collate(column, work, f"{path}[{key!r}]") for key, column in columns.items()])
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return _numbers(samples)
     if all(map(is_tensor, samples)):
@@ -41,7 +42,7 @@ def collate(samples: Values, work: Work, path: str = "") -> Any:
         _require_one_shape(samples, path)
         return np.ma.stack(samples)
     if all(kind in (list, np.ndarray, np.memmap) or issubclass(kind, _NUMBERS) for kind in kinds):
-        if not all(map(_holds_numbers, filter(_is_filled, samples))) or not any(map(_is_filled, samples)):
+        if not all(map(holds_numbers, filter(_is_filled, samples))) or not any(map(_is_filled, samples)):
             return samples
         arrays = [_numbers(sample) if isinstance(sample, list) else np.asarray(sample) for sample in samples]
         if all(isinstance(array, np.ndarray) for array in arrays):
@@ -53,7 +54,7 @@ def _is_filled(sample: Any) -> bool:
     return not isinstance(sample, list) or bool(sample)
 
 
-def _holds_numbers(sample: Any) -> bool:
+def holds_numbers(sample: Any) -> bool:
     """Going by the first leaf. NumPy would also swallow images and tensors."""
     while isinstance(sample, (list, tuple)) and sample:
         sample = sample[0]
@@ -69,7 +70,7 @@ def _from_columns(column: Values, work: Work, path: str) -> Any:
     return array
 
 
-def _by_field(samples: list[Any], kinds: set[type], work: Work, path: str) -> Any:
+def columns_of(samples: list[Any], kinds: set[type], path: str) -> dict[Any, list[Any]]:
     first = samples[0]
     try:
         if isinstance(first, (dict, Mapping)):
@@ -87,7 +88,7 @@ def _by_field(samples: list[Any], kinds: set[type], work: Work, path: str) -> An
             f"Cannot batch {_field(path)}: one is {_outline(first)} and another {_outline(other)}"
             f"{_key(other)}. Give them the same fields in a map, or pass collate=."
         ) from None
-    return rebuild(first, [collate(column, work, f"{path}[{key!r}]") for key, column in columns.items()])
+    return columns
 
 
 def _numbers(numbers: list[Any]) -> Any:
@@ -161,7 +162,7 @@ def _require_one_shape(arrays: list[Any], path: str) -> None:
         one, another = sorted(map(tuple, shapes))[:2]
         raise ValueError(
             f"Cannot batch {_field(path)}: one has shape {one} and another {another}. "
-            "Give them one shape in a map, or pass a collate= that pads them."
+            "Give them one shape in a map, or pass collate=fl.pad()."
         )
 
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from feedline.errors import StateError
 from feedline.order.seeds import Indices
 from feedline.stages.chunks import Applied, Namer, Op, Ready, Work
 from feedline.stages.map import Call
 from feedline.stages.pieces import Mark, Piece, Position
-from feedline.stages.stage import Context, Operator
-from feedline.stages.values import Values, pick, rows
+from feedline.stages.stage import Context, StreamOperator
+from feedline.stages.values import Fields, Values, children, concatenate, is_structure, pick, rebuild, rows
 
 
 @dataclass(frozen=True)
@@ -39,35 +40,66 @@ class Keep(Call):
         return Expanded(kept, counts)
 
 
+class FlatMap(Call):
+    works_in_strips = False
+
+    def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
+        function, outputs = self.function, list[Any]()
+        for value in rows(values):
+            outputs += function(value)
+            done.append(len(outputs))
+        return Expanded(outputs, np.diff([0, *done]))
+
+
+class Unbatch(Op):
+    label = "unbatch"
+    runs_user_code = False
+
+    def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
+        for batch in rows(values):
+            done.append(_columns(batch))
+        return Expanded(concatenate(done[:]), np.fromiter(map(len, done), np.int64, len(done)))
+
+
+def _columns(batch: Any) -> Values:
+    if isinstance(batch, list) or getattr(batch, "ndim", 0) > 0:
+        return batch
+    if is_structure(batch):
+        columns = list(map(_columns, children(batch)))
+        if len(set(map(len, columns))) == 1:
+            return Fields(rebuild(batch, columns))
+        raise ValueError(f"Cannot unbatch fields of different lengths: {rebuild(batch, map(len, columns))}.")
+    raise TypeError(f"Cannot unbatch a {type(batch).__name__}: every field must be an array or a list of samples.")
+
+
 @dataclass(frozen=True, eq=False)
-class Expand(Operator):
+class Expand(StreamOperator):
     """Its position is the outputs so far, the parent's position, and the outputs of the input after that."""
 
     op: Op
     method: str
-
-    @cached_property
-    def indexed(self) -> bool:
-        return False
-
-    @cached_property
-    def length(self) -> int | None:
-        return None
 
     def signature(self) -> str:
         return self.method
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         count, inner, skip = position or (0, None, 0)
-        before: Callable[[], Position] = partial(_constant, inner)
         applied = (piece.holding(Applied(self.op, piece.chunk)) for piece in self.parent.open(inner, context))
-        for piece in context.runtime.compute(self, applied):
-            expanded = piece.chunk.compute(Work())
-            sources = np.repeat(np.arange(len(piece)), expanded.counts)
-            chunk = Ready(expanded.outputs, partial(_name, piece.chunk.namer(), sources))
+        return self._expanded(context.runtime.compute(applied, context.tolerant), count, inner, skip)
+
+    def _expanded(self, pieces: Iterator[Piece], count: int, inner: Position, skip: int) -> Iterator[Piece]:
+        before: Callable[[], Position] = partial(_constant, inner)
+        for piece in pieces:
+            chunk, sources = piece.chunk, np.zeros(1, np.int64)  # a failure goes on as one output
+            if isinstance(chunk, Ready):
+                sources = np.repeat(np.arange(len(piece)), chunk.values.counts)
+                chunk = Ready(chunk.values.outputs, partial(_name, chunk.namer(), sources))
+            if skip and skip >= np.count_nonzero(sources == 0):
+                raise StateError(f"The state is {skip} outputs into an element that {self.method} now gives fewer for.")
             mark = partial(_mark, count - skip, before, piece.mark, sources)
-            if len(sources) > skip:
-                yield Piece(chunk, count - skip, mark, piece.ids()[sources]).cut(skip, len(sources))
+            if len(sources):
+                ids = piece.ids()[sources] if isinstance(self.op, Keep) else None
+                yield Piece(chunk, count - skip, mark, ids).cut(skip, len(sources))
                 count += len(sources) - skip
             before, skip = partial(piece.mark, len(piece)), 0
 

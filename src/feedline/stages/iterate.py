@@ -49,7 +49,7 @@ class Iterate(Stage):
     """Its position is the elements so far, and the source's own state after them if it has one."""
 
     source: Any
-    history: _History = field(default_factory=_History)
+    history: _History = field(default_factory=_History, compare=False)
 
     @property
     def indexed(self) -> bool:
@@ -59,6 +59,10 @@ class Iterate(Stage):
         return "iterate"
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
+        pieces = self._read(position, context)
+        return context.runtime.read_ahead(pieces, "iterate", mostly_waits=True) if context.side_by_side else pieces
+
+    def _read(self, position: Position, context: Context) -> Iterator[Piece]:
         count, state = position or (0, None)
         history = self.history
         items: list[Any] = []

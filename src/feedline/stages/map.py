@@ -1,5 +1,6 @@
 """The map family: a user's function on each element, with its index or its own random draws."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,10 @@ from feedline.stages.values import Values, rows
 _FRESH_PHILOX = {"bit_generator": "Philox", "buffer": [0] * 4, "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
 
 
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 class Call(Op):
     """`function(x)`.
 
@@ -25,10 +30,14 @@ class Call(Op):
     """
 
     works_in_strips = True
+    needs_indices = False
+    awaits = False
 
     def __init__(self, method: str, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"{method} needs a function, not a {type(function).__name__}.")
+        if is_async(function) and not self.awaits:
+            raise TypeError(f"{method} cannot wait for an async function. Call that in a map before it.")
         self.function = function
         self.label = f"{method}({getattr(function, '__name__', type(function).__name__)})"
         self.runs_user_code = getattr(function, "runs_on_threads", False) is not True
@@ -46,6 +55,8 @@ class Call(Op):
 
 
 class CallWithIndex(Call):
+    needs_indices = True
+
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
         function = self.function
         for index, value in zip(extras[0].tolist(), rows(values), strict=True):
@@ -90,8 +101,26 @@ class CallSeeded(Call):
 class Map(Operator):
     """Has no position of its own, so maps may be edited between a save and a restore."""
 
-    op: Op
+    op: Call
     seed: Seed | None = None
+
+    @property
+    def scans(self) -> bool:
+        return self.parent.scans
+
+    @property
+    def skips_indices(self) -> bool:
+        return self.parent.skips_indices
+
+    @property
+    def blocks(self) -> Indices | None:
+        return self.parent.blocks
+
+    def count(self, position: Position) -> int:
+        return self.parent.count(position)
+
+    def locate(self, index: int, scope: Scope) -> Position:
+        return self.parent.locate(index, scope)
 
     def signature(self) -> str:
         return ""
@@ -100,11 +129,13 @@ class Map(Operator):
         return self._applied(self.parent.get(indices, scope), lambda: indices, scope)
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        for piece in self.parent.open(position, context):
-            numbers = piece.ids if self.seed else piece.indices
-            yield piece.holding(self._applied(piece.chunk, numbers, context.scope))
+        by_id = self.seed is not None or self.skips_indices
+        return (
+            piece.holding(self._applied(piece.chunk, piece.ids if by_id else piece.indices, context.scope))
+            for piece in self.parent.open(position, context)
+        )
 
     def _applied(self, chunk: Chunk, numbers: Callable[[], Indices], scope: Scope) -> Chunk:
         if self.seed:
             return Applied(self.op, chunk, (combine(scope.key(self.seed), numbers().astype(np.uint64)),))
-        return Applied(self.op, chunk, (numbers(),) if isinstance(self.op, CallWithIndex) else ())
+        return Applied(self.op, chunk, (numbers(),) if self.op.needs_indices else ())

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -56,7 +57,7 @@ def merge(pieces: list[Piece]) -> Piece:
         part = bisect_left(starts, k) - 1
         return marks[part](k - starts[part])
 
-    ids = None if pieces[0].kept_ids is None else np.concatenate([piece.ids() for piece in pieces])
+    ids = None if all(piece.kept_ids is None for piece in pieces) else np.concatenate([piece.ids() for piece in pieces])
     return Piece(join([piece.chunk for piece in pieces]), pieces[0].start, mark, ids)
 
 
@@ -92,6 +93,11 @@ class Cursor:
         return self.available
 
     @property
+    def stopped(self) -> bool:
+        """Whether nothing will follow what is available."""
+        return self._pieces is None
+
+    @property
     def failed(self) -> bool:
         return self._error is not None
 
@@ -100,22 +106,46 @@ class Cursor:
         if self._error is not None:
             raise self._error
 
+    def top_up(self, count: int) -> int:
+        """As `fill`, but also when running low, so that inputs whose pieces are out of step still give large ones."""
+        return self.fill(max(count, self.last_piece_size // 2 + 1))
+
+    def peek(self, count: int) -> Piece:
+        parts, first = [], self._used
+        for piece in self._buffer:
+            parts.append(piece.cut(first, min(first + count, len(piece))))
+            first, count = 0, count - len(parts[-1])
+            if not count:
+                break
+        return merge(parts)
+
     def read(self, count: int) -> Piece:
-        parts, missing = [], count
-        while missing:
-            size = len(self._buffer[0])
-            taken = min(missing, size - self._used)
-            parts.append(self._buffer[0].cut(self._used, self._used + taken))
-            missing -= taken
-            self._used += taken
-            if self._used == size:
-                self._buffer.popleft()
-                self._used = 0
-        self.available -= count
-        piece = merge(parts)
-        mark = piece.mark
-        self.position = lambda: mark(count)
+        piece = self.peek(count)
+        self.available, self._used = self.available - count, self._used + count
+        while self._buffer and self._used >= len(self._buffer[0]):
+            self._used -= len(self._buffer.popleft())
+        self.position = partial(piece.mark, count)
         return piece
+
+
+def weave(cursors: list[Cursor], owners: Indices) -> tuple[Chunk, Callable[[int], list[tuple[int, Position]]]]:
+    """Takes element `i` from cursor `owners[i]`. Also gives each cursor's count and position after any `k`."""
+    before = [cursor.position for cursor in cursors]
+    counts = np.bincount(owners, minlength=len(cursors)).tolist()
+    parts = {number: cursors[number].read(count) for number, count in enumerate(counts) if count}
+    marks = {number: part.mark for number, part in parts.items()}
+    order = np.empty_like(owners)
+    order[np.argsort(owners.astype(np.min_scalar_type(len(cursors))), kind="stable")] = np.arange(len(owners))
+
+    def progress(k: int) -> list[tuple[int, Position]]:
+        taken = np.bincount(owners[:k], minlength=len(before)).tolist()
+        return [(count, marks[number](count) if count else before[number]()) for number, count in enumerate(taken)]
+
+    return join([part.chunk for part in parts.values()], order if len(parts) > 1 else None), progress
+
+
+def counted_mark(count: int, detail: int, inner: Mark, k: int) -> Position:
+    return [count + k, detail, inner(k)]
 
 
 def whole_groups(pieces: Iterator[Piece], size: int) -> Iterator[Piece]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.order.seeds import Indices, Scope, Words
 from feedline.stages.chunks import Chunk
-from feedline.stages.pieces import Mark, Piece, Position
+from feedline.stages.pieces import Piece, Position, counted_mark
 from feedline.stages.stage import Context, Operator
 
 NOTHING_TO_REPEAT = "repeat() would never yield: its input is empty. Check the source, filter and batch size."
@@ -27,6 +27,16 @@ class Repeat(Operator):
     def endless(self) -> bool:
         return self.times is None
 
+    @property
+    def scans(self) -> bool:
+        return self.parent.scans
+
+    def locate(self, index: int, scope: Scope) -> Position:
+        if self.scans:
+            return index
+        number, inner = divmod(index, self.parent.length or 1)
+        return [index, number, self.parent.locate(inner, self._scope(scope, number))]
+
     def signature(self) -> str:
         return f"repeat({self.times}, reseed_each_epoch={self.reseed})"
 
@@ -38,7 +48,7 @@ class Repeat(Operator):
         return self.parent.get((indices - passes * size).astype(np.int64, copy=False), inner)
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        return super().open(position, context) if self.indexed else self._passes(position, context)
+        return super().open(position, context) if self.scans else self._passes(position, context)
 
     def _scope(self, scope: Scope, passes: Words) -> Scope:
         return scope.repeated(self.times, passes if self.reseed else 0)
@@ -48,12 +58,8 @@ class Repeat(Operator):
         while self.times is None or number < self.times:
             before = count
             for piece in self.parent.open(inner, context.within(self._scope(context.scope, number))):
-                yield Piece(piece.chunk, count, partial(_mark, count, number, piece.mark))
+                yield Piece(piece.chunk, count, partial(counted_mark, count, number, piece.mark))
                 count += len(piece)
             if self.times is None and inner is None and count == before:
                 raise ValueError(NOTHING_TO_REPEAT)
             number, inner = number + 1, None
-
-
-def _mark(count: int, number: int, inner: Mark, k: int) -> Position:
-    return [count + k, number, inner(k)]

@@ -1,15 +1,12 @@
 """Parts of a dataset: slices, chosen indices and splits."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from feedline.order.permutation import permute
 from feedline.order.ranges import length_of, look_up
-from feedline.order.seeds import Indices, Scope, Seed
+from feedline.order.seeds import Indices, Scope, Seed, digest_array
 from feedline.stages.chunks import Chunk
 from feedline.stages.pieces import Piece, Position
 from feedline.stages.stage import Context, Operator
@@ -39,6 +36,16 @@ class Slice(Operator):
         ends = [end for end in (self.stop, self.parent.length) if end is not None]
         return range(self.start, min(ends, default=2**61), self.step)
 
+    @property
+    def scans(self) -> bool:
+        return self.parent.scans or (self.indexed and (self.start, self.step) != (0, 1))
+
+    def count(self, position: Position) -> int:
+        return super().count(position) if self.scans else max(self.parent.count(position) - self.start, 0)
+
+    def locate(self, index: int, scope: Scope) -> Position:
+        return index if self.scans else self.parent.locate(index, scope)
+
     def signature(self) -> str:
         return f"[{self.start}:{'' if self.stop is None else self.stop}:{self.step}]"
 
@@ -46,7 +53,7 @@ class Slice(Operator):
         return self.parent.get(look_up(self._numbers, indices), scope)
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        return super().open(position, context) if self.indexed else self._trimmed(position, context)
+        return super().open(position, context) if self.scans else self._trimmed(position, context)
 
     def _trimmed(self, position: Position, context: Context) -> Iterator[Piece]:
         if self.stop == 0:
@@ -76,8 +83,7 @@ class Choose(Operator):
         return False
 
     def signature(self) -> str:
-        listing = hashlib.blake2b(np.ascontiguousarray(self.chosen, "<i8").data, digest_size=8)
-        return f"[{self.length} indices, listing {listing.hexdigest()}]"
+        return f"[{self.length} indices, listing {digest_array(self.chosen):016x}]"
 
     def get(self, indices: Indices, scope: Scope) -> Chunk:
         return self.parent.get(self.chosen[indices], scope)

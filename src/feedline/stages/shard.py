@@ -33,6 +33,18 @@ class Shard(Operator):
     world_size: int
     remainder: Remainder | None
     flagged: bool = False  # yields (element, valid) pairs, for the batch that follows
+    dealt: bool = False  # the parent is lanes, of which only this rank's run
+
+    @property
+    def scans(self) -> bool:
+        return self.parent.scans
+
+    def count(self, position: Position) -> int:
+        count = position or 0 if self.scans else self.parent.count(position)
+        return count if self.dealt else -(-count // self.world_size)
+
+    def locate(self, index: int, scope: Scope) -> Position:
+        return index * self.world_size if self.scans else self.parent.locate(index * self.world_size, scope)
 
     @cached_property
     def length(self) -> int | None:
@@ -45,7 +57,9 @@ class Shard(Operator):
         return self._deal(partial(self.parent.get, scope=scope), 0, self.parent.length, indices)
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        if self.indexed:
+        if self.dealt:
+            return self.parent.open(position, context)
+        if self.scans:
             return self._from_index(position or 0, context)
         return self._from_stream(position, context)
 

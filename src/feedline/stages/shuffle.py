@@ -1,11 +1,17 @@
-"""Shuffling."""
+"""Shuffling: everything, or within windows."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from feedline.order.permutation import permute
-from feedline.order.seeds import Indices, Scope, Seed
+from feedline.order.seeds import Indices, Scope, Seed, combine
+from feedline.order.windows import permute_locally
 from feedline.stages.chunks import Chunk
 from feedline.stages.stage import Operator
+from feedline.stages.window import Windowed
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,13 +19,41 @@ class Shuffle(Operator):
     """Visits the parent in a new pseudo-random order each epoch, in constant memory."""
 
     seed: Seed
+    window: int | None = None
 
     @property
     def reshuffles(self) -> bool:
         return True
 
     def signature(self) -> str:
-        return f"shuffle(seed={self.seed.value})"
+        return f"shuffle(seed={self.seed.value}" + (f", window={self.window})" if self.window else ")")
 
     def get(self, indices: Indices, scope: Scope) -> Chunk:
-        return self.parent.get(permute(indices, self.length or 0, scope.order_key(self.seed)), scope)
+        length, keys = self.length or 0, scope.order_key(self.seed)
+        if self.window is None:
+            return self.parent.get(permute(indices, length, keys), scope)
+        places = np.empty_like(indices)
+        for key in [keys] if isinstance(keys, int) else np.unique(keys).tolist():
+            which = slice(None) if isinstance(keys, int) else keys == key
+            places[which] = permute_locally(indices[which], length, self.window, self.parent.blocks, key)
+        return self.parent.get(places, scope)
+
+
+@dataclass(frozen=True, eq=False)
+class ShuffleWindows(Windowed):
+    seed: Seed
+
+    @cached_property
+    def length(self) -> int | None:
+        return self.parent.length
+
+    @property
+    def reshuffles(self) -> bool:
+        return True
+
+    def signature(self) -> str:
+        return f"shuffle(seed={self.seed.value}, window={self.window})"
+
+    def arrange(self, elements: Chunk, measures: Any, number: int, scope: Scope) -> Chunk:
+        key = combine(scope.order_key(self.seed), number)
+        return elements.take(permute(np.arange(len(elements)), len(elements), key))

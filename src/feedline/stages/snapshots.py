@@ -1,6 +1,7 @@
-"""Copies of a user's `state_dict()` that survive JSON unchanged, with no pickle."""
+"""Users' values as JSON that gives them back unchanged, with no pickle: for states, and for caches on disk."""
 
 import base64
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,40 +10,64 @@ import numpy as np
 from feedline.extras import require
 from feedline.stages.values import is_tensor
 
+_PLAIN = {type(None), int, str, float, bool}
 _THAW: dict[str, Callable[[list[Any]], Any]] = {
     "list": list,
     "tuple": tuple,
     "set": set,
     "dict": lambda members: dict(zip(members[::2], members[1::2], strict=True)),
-    "bytes": lambda members: base64.b64decode(members[0]),
     "array": lambda members: np.frombuffer(bytearray(members[2]), members[0]).reshape(members[1]),
     "scalar": lambda members: members[0][()],
     "tensor": lambda members: require("torch", "torch").from_numpy(members[0]),
 }
 
 
-def freeze(value: Any) -> Any:
+def _as_text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def freeze(value: Any, put_bytes: Callable[[bytes], Any] = _as_text) -> Any:
     """Plain values stay; anything else becomes a list that starts with its kind."""
-    if value is None or type(value) in (int, str, float, bool):
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, dict):
-        return ["dict", *(freeze(part) for item in value.items() for part in item)]
-    for kind in (list, tuple, set):
-        if isinstance(value, kind):
-            return [kind.__name__, *map(freeze, value)]
+        return ["dict", *[freeze(part, put_bytes) for item in value.items() for part in item]]
+    if isinstance(value, (list, set)) or type(value) is tuple:
+        kind = "list" if isinstance(value, list) else "set" if isinstance(value, set) else "tuple"
+        return [kind, *[member if type(member) in _PLAIN else freeze(member, put_bytes) for member in value]]
     if isinstance(value, np.generic):
-        return ["scalar", freeze(np.asarray(value))]
+        return ["scalar", freeze(np.asarray(value), put_bytes)]
     if isinstance(value, bytes):
-        return ["bytes", base64.b64encode(value).decode()]
+        return ["bytes", put_bytes(value)]
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OV":
-        return ["array", value.dtype.str, freeze(value.shape), freeze(value.tobytes())]
+        return ["array", value.dtype.str, freeze(value.shape), ["bytes", put_bytes(value.tobytes())]]
     if is_tensor(value):
-        return ["tensor", freeze(value.numpy(force=True))]
+        return ["tensor", freeze(value.numpy(force=True), put_bytes)]
     raise TypeError(
-        f"The source's state_dict() holds a {type(value).__name__}, which a JSON state cannot. "
-        "Return numbers, text, bytes and arrays, in dicts, lists, tuples and sets."
+        f"A {type(value).__name__} cannot be stored without pickle. A source's state_dict(), and what is cached on "
+        "disk, may hold numbers, text, bytes and arrays, in dicts, lists, tuples and sets."
     )
 
 
-def thaw(frozen: Any) -> Any:
-    return _THAW[frozen[0]](list(map(thaw, frozen[1:]))) if isinstance(frozen, list) else frozen
+def thaw(frozen: Any, get_bytes: Callable[[Any], bytes] = base64.b64decode) -> Any:
+    if not isinstance(frozen, list):
+        return frozen
+    if frozen[0] == "bytes":
+        return get_bytes(frozen[1])
+    return _THAW[frozen[0]]([thaw(part, get_bytes) if isinstance(part, list) else part for part in frozen[1:]])
+
+
+def to_bytes(value: Any) -> bytes:
+    """Its bytes and arrays as they are, then the JSON, then where that begins."""
+    data = bytearray()
+
+    def put(part: bytes) -> list[int]:
+        data.extend(part)
+        return [len(data) - len(part), len(data)]
+
+    text = json.dumps(freeze(value, put)).encode()
+    return b"".join([data, text, len(data).to_bytes(8)])
+
+
+def from_bytes(data: bytes) -> Any:
+    return thaw(json.loads(data[int.from_bytes(data[-8:]) : -8]), lambda span: data[span[0] : span[1]])

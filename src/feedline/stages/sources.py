@@ -67,6 +67,10 @@ class Read(Stage):
     def length(self) -> int:
         return len(self.records)
 
+    @property
+    def blocks(self) -> Indices:
+        return self.records.starts
+
     @cached_property
     def _fetch(self) -> Op:
         return _Fetch("read", read_many=self.records.read, runs_user_code=False)

@@ -1,7 +1,7 @@
 """What every operator is: an immutable node that can be opened as a stream, and perhaps indexed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import add
 from typing import Protocol, TypeVar
@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.order.seeds import Indices, Scope
 from feedline.stages.chunks import Chunk
+from feedline.stages.horizon import Horizon
 from feedline.stages.pieces import Piece, Position
 
 T = TypeVar("T")
@@ -24,10 +25,13 @@ class Runtime(Protocol):
     @property
     def in_background(self) -> bool: ...
 
-    def compute(self, stage: "Stage", pieces: Iterator[Piece]) -> Iterator[Piece]:
-        """The same stream with every chunk `Ready`, for a stage that has to look at its input."""
+    def compute(self, pieces: Iterator[Piece], tolerant: bool = False) -> Iterator[Piece]:
+        """The same stream with every chunk `Ready`, for a stage that has to look at its input.
 
-    def read_ahead(self, blocks: Iterator[T], what: str) -> Iterator[T]:
+        If `tolerant`, an element that fails comes as a piece of its own, which `failure_in` recognises.
+        """
+
+    def read_ahead(self, blocks: Iterator[T], what: str, mostly_waits: bool = False) -> Iterator[T]:
         """Advances `blocks` on another thread, where there is one."""
 
     def report(self, whereabouts: Callable[[], str]) -> None:
@@ -40,6 +44,9 @@ class Context:
     scope: Scope
     stride: int = 1  # how many of this stage's elements make one delivered batch
     needed: int = 0  # a hint that no more than this many of the epoch's elements will be used; 0 if unknown
+    horizon: Horizon = field(default_factory=dict)
+    tolerant: bool = False  # a later stage skips failures, so they should flow on
+    side_by_side: bool = False  # other inputs are being read too, so a slow source should not hold them up
 
     def wider(self, factor: int) -> "Context":
         return replace(self, stride=self.stride * factor, needed=self.needed * factor)
@@ -52,12 +59,32 @@ class Stage:
     """An indexed stage defines `get`, a stream `open`. One that defines both yields the same either way."""
 
     @property
+    def branches(self) -> dict[str, "Stage"]:
+        """Its inputs by name, other than an operator's parent."""
+        return {}
+
+    @property
     def inputs(self) -> tuple["Stage", ...]:
-        return ()
+        return tuple(self.branches.values())
 
     @property
     def indexed(self) -> bool:
         return True
+
+    @property
+    def scans(self) -> bool:
+        """Whether its position is just an index. That of a mix is more, although it may be indexed."""
+        return self.indexed
+
+    @property
+    def skips_indices(self) -> bool:
+        """Whether its elements' indices are their pieces' `ids`, rather than consecutive."""
+        return False
+
+    @property
+    def blocks(self) -> Indices | None:
+        """The bounds of stretches that are stored together, such as files."""
+        return None
 
     @property
     def length(self) -> int | None:
@@ -85,6 +112,14 @@ class Stage:
         blocks = scan(partial(self.get, scope=context.scope), position or 0, self.length, context.stride)
         return (Piece(chunk, start, partial(add, start)) for start, chunk in blocks)
 
+    def count(self, position: Position) -> int:
+        """How many elements come before `position`."""
+        return int(position[0] if isinstance(position, list) else position or 0)
+
+    def locate(self, index: int, scope: Scope) -> Position:
+        """The position of an indexed stage before element `index`."""
+        return index
+
     def walk(self) -> Iterator["Stage"]:
         yield self
         for stage in self.inputs:
@@ -99,7 +134,7 @@ class Operator(Stage):
 
     @property
     def inputs(self) -> tuple[Stage, ...]:
-        return (self.parent,)
+        return (self.parent, *self.branches.values())
 
     @cached_property
     def indexed(self) -> bool:
@@ -112,6 +147,32 @@ class Operator(Stage):
     @cached_property
     def endless(self) -> bool:
         return self.parent.endless
+
+
+@dataclass(frozen=True, eq=False)
+class StreamOperator(Operator):
+    """One whose outputs cannot be found without reading its input."""
+
+    @cached_property
+    def indexed(self) -> bool:
+        return False
+
+    @cached_property
+    def length(self) -> int | None:
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Combination(Stage):
+    parts: tuple[Stage, ...]
+
+    @property
+    def branches(self) -> dict[str, Stage]:
+        return {str(number): part for number, part in enumerate(self.parts)}
+
+    @cached_property
+    def indexed(self) -> bool:
+        return all(part.indexed for part in self.parts)
 
 
 def chain(stage: Stage) -> Iterator[Stage]:

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, repeat
-from typing import Any, TypeAlias
+from operator import setitem
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,7 @@ Selection: TypeAlias = slice | Indices
 
 _SAMPLED = 5
 _OBJECT_BYTES = 40
+_IMMUTABLE = {int, float, bool, str, bytes, type(None)}
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,16 @@ def rows(values: Values) -> list[Any]:
     if isinstance(values, list):
         return values
     if isinstance(values, Integers):
-        return list(values.array.tolist())
+        return cast(list[Any], values.array.tolist())
     if not isinstance(values, Fields):
         return list(values)
     like = values.columns
-    records = zip(*map(rows, children(like)), strict=True)
     if isinstance(like, dict):
-        return list(map(dict, map(zip, repeat(list(like)), records)))
+        dicts: list[Any] = [{} for _ in range(len(values))]
+        for key, column in like.items():
+            deque(map(setitem, dicts, repeat(key), rows(column)), maxlen=0)
+        return dicts
+    records = zip(*map(rows, children(like)), strict=True)
     return list(records) if type(like) is tuple else [rebuild(like, record) for record in records]
 
 
@@ -69,9 +75,21 @@ def pick(values: Values, which: Selection) -> Values:
 
 
 def concatenate(parts: list[Values]) -> Values:
-    if all(isinstance(part, Integers) for part in parts):
-        return Integers(np.concatenate([part.array for part in parts]))
+    """Columns stay columns where they are alike."""
+    first = parts[0]
+    if all(type(part) is type(first) for part in parts):
+        if isinstance(first, Integers):
+            return Integers(np.concatenate([part.array for part in parts]))
+        if isinstance(first, np.ndarray) and len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
+            return np.concatenate(parts)
+        if isinstance(first, Fields) and len({_outline(part.columns) for part in parts}) == 1:
+            columns = zip(*(children(part.columns) for part in parts), strict=True)
+            return Fields(rebuild(first.columns, [concatenate(list(column)) for column in columns]))
     return list(chain.from_iterable(map(rows, parts)))
+
+
+def _outline(structure: Any) -> tuple[Any, ...]:
+    return type(structure), tuple(structure) if isinstance(structure, dict) else len(list(children(structure)))
 
 
 def is_tensor(value: Any) -> bool:
@@ -106,6 +124,38 @@ def rebuild(like: Any, members: Iterable[Any]) -> Any:
     return result
 
 
+def detached(value: Any) -> Any:
+    """A copy that shares nothing that can change."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is np.ndarray or (kind in (dict, list) and _IMMUTABLE.issuperset(map(type, children(value)))):
+        return value.copy()
+    if kind in (dict, list, tuple):
+        return rebuild(value, map(detached, children(value)))
+    return value.clone() if is_tensor(value) else copy.deepcopy(value)
+
+
+def same(one: Any, other: Any, tolerance: float = 0) -> bool:
+    """Whether two samples are equal, as far as can be told. NaN equals NaN."""
+    if type(one) is not type(other) or (isinstance(one, Mapping) and list(one) != list(other)):
+        return False
+    if isinstance(one, list) or is_structure(one):
+        ones, others = list(children(one)), list(children(other))
+        return len(ones) == len(others) and all(map(same, ones, others, repeat(tolerance)))
+    if isinstance(one, (str, bytes, int, set)):
+        return bool(one == other)
+    try:
+        one, other = np.asarray(one), np.asarray(other)
+    except (TypeError, ValueError, RuntimeError):
+        return True
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if one.dtype.kind in "fc":
+        return np.allclose(one, other, tolerance, tolerance / 100, equal_nan=True)
+    return one.dtype.kind == "O" or np.array_equal(one, other)
+
+
 def estimate_bytes(value: Any, depth: int = 6) -> int:
     """Roughly the memory behind `value`, from a few members of each long list."""
     kind = type(value)
@@ -123,3 +173,18 @@ def estimate_bytes(value: Any, depth: int = 6) -> int:
     if isinstance(size := getattr(value, "size", None), tuple) and hasattr(value, "getbands"):
         return int(4 * size[0] * size[1])  # a Pillow image
     return sys.getsizeof(value) + estimate_bytes(getattr(value, "__dict__", 0), depth - 1)
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: Any  # that of an array or a tensor, or else the Python type
+
+
+def spec_of(value: Any) -> Any:
+    if is_structure(value):
+        return rebuild(value, map(spec_of, children(value)))
+    if isinstance(value, list):
+        inner = spec_of(value[0]) if value else None
+        return Spec((len(value), *inner.shape), inner.dtype) if isinstance(inner, Spec) else Spec((len(value),), object)
+    return Spec(tuple(getattr(value, "shape", ())), getattr(value, "dtype", type(value)))
