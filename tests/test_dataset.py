@@ -58,6 +58,21 @@ def test_range_is_as_the_builtin_at_any_size(arguments):
         (lambda: fl.range(9).shard(0, 2, "drop").filter(bool), "uneven"),
         (lambda: fl.range(9).shard(0, 2, "pad").map(abs).shuffle(0), "before shard"),
         (lambda: fl.range(9).batch(2).shard(0, 2, "pad"), "before batch"),
+        (lambda: fl.range(9).shuffle(0, window=0), "window must be at least 1"),
+        (lambda: fl.iterate([1]).shuffle(0), "window"),
+        (lambda: fl.range(9).pack({"ids": 8}, window=0), "window must be at least 1"),
+        (lambda: fl.range(9).pack({"ids": 8}, "worst_fit"), "best_fit"),
+        (lambda: fl.range(9).pack({"ids": 8}, fill={"labels": -100}), "packed fields"),
+        (lambda: fl.range(9).pack(8), "for each field"),
+        (lambda: fl.range(9).shuffle(0).pack({"ids": 8}, sizes=[1] * 9), "Pack first"),
+        (lambda: fl.range(9).pack({"ids": 8}, sizes=[1] * 8), "each of the 9"),
+        (lambda: fl.range(9).bucket(abs), "size="),
+        (lambda: fl.range(9).shuffle(0).cache(), "before every random stage"),
+        (lambda: fl.range(9).random_map(min, 0).cache(), "before every random stage"),
+        (lambda: fl.concatenate(fl.range(2).repeat(), fl.range(2)), "take"),
+        (lambda: fl.lanes(6, lambda part: part(fl.range(9)).repeat()).shard(0, 4), "divides"),
+        (lambda: fl.lanes(6, lambda part: part(fl.range(9))).shard(0, 2, "drop"), "uneven"),
+        (lambda: fl.lanes(6, lambda part: fl.range(9)), "must call part"),
         (lambda: fl.range(9).split([4, 4], 0), "add up to 9"),
         (lambda: fl.range(9).split([1.5, -0.5], 0), "add up to 1"),
         (lambda: fl.range(2)[[True, False]], "flatnonzero"),
@@ -71,6 +86,14 @@ def test_range_is_as_the_builtin_at_any_size(arguments):
 def test_mistakes_are_refused_at_once_with_the_remedy(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_element_spec():
+    spec = fl.range(4).map(lambda n: {"x": np.ones(3, np.uint8), "name": "a"}).batch(2).element_spec()
+    assert {name: (leaf.shape, leaf.dtype) for name, leaf in spec.items()} == {
+        "x": ((2, 3), np.uint8),
+        "name": ((2,), str),
+    }
 
 
 def test_pipe_passes_its_arguments():

@@ -166,6 +166,23 @@ def test_a_peek_does_not_cost_the_epoch_that_is_then_asked_for():
     assert list(loader) == list(dataset)
 
 
+def test_seek_and_next_index(settings):
+    dataset = fl.range(50).shuffle(0).shard(1, 2, "drop").batch(4)
+    reference = epochs(dataset, 2)
+    with fl.Loader(dataset, **settings) as loader:
+        for index in (5, 0, 2):
+            loader.seek(index)
+            assert (loader.next_index, take(loader, 1), loader.next_index) == (index, [reference[0][index]], index + 1)
+        loader.seek(len(loader))
+        assert plain(list(loader)) == reference[1]
+        with pytest.raises(IndexError):
+            loader.seek(8)
+    stream = fl.Loader(fl.range(50).filter(bool).skip(3).batch(4), workers=0)
+    assert (len(take(stream, 3)), stream.next_index) == (3, 3)
+    with pytest.raises(TypeError, match="state_dict"):
+        stream.seek(1)
+
+
 def test_a_new_pass_over_endless_data_goes_on(settings):
     dataset = fl.range(5).shuffle(0).repeat().batch(3)
     with fl.Loader(dataset, **settings) as loader:

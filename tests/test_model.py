@@ -1,7 +1,7 @@
 """Random pipelines against lists. Every operator has an entry in `extend`."""
 
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import feedline as fl
+from feedline.stages.iterate import Iterate
 
 EPOCHS = 2
 small = st.integers(1, 7)
@@ -65,7 +66,6 @@ def label(sample):
 def start(draw, shards):
     numbers = list(range(draw(st.integers(0, 40) | st.integers(250, 330))))
     paths, parts = shards
-    in_turn = [n for turn in zip_longest(*parts) for n in turn if n is not None]
     choices = {
         "range": lambda: (fl.range(len(numbers)), numbers),
         "list": lambda: (fl.source(numbers), numbers),
@@ -75,7 +75,7 @@ def start(draw, shards):
         "stateful": lambda: (fl.iterate(Counter(len(numbers))), numbers),
         "read": lambda: (fl.read(paths).map(label), list(range(30))),
         "stream in order": lambda: (fl.stream(paths, parallel=1).map(label), list(range(30))),
-        "stream": lambda: (fl.stream(paths).map(label), in_turn),
+        "stream": lambda: (fl.stream(paths).map(label), in_turn(parts)),
     }
     dataset, model = choices[draw(st.sampled_from(list(choices)))]()
     return Pipeline(dataset, [model] * EPOCHS)
@@ -96,13 +96,39 @@ def extend(draw, p, shards):
         "filter": lambda: p.then(ds.filter(lambda x: x % n), lambda xs: [x for x in xs if x % n]),
         "take": lambda: p.then(ds.take(n * n), lambda xs: xs[: n * n]),
         "batch": lambda: p.then(
-            ds.batch(n, n % 2).map(lambda batch: int(batch.sum())),
+            ds.batch(n, n % 2).map(total),
             lambda xs: [sum(run) for run in runs(xs, n, n % 2)],
         ),
         "repeat": lambda: repeated(p, n % 3),
+        "window shuffle": lambda: p.then(ds.shuffle(n, n * n), list, ordered=False, reshuffled=True),
+        "flat_map": lambda: p.then(
+            ds.flat_map(lambda x: [x] * (x % 3)), lambda xs: [x for x in xs for _ in range(x % 3)]
+        ),
+        "unbatch": lambda: p.then(ds.batch(n, collate=list).unbatch(), list),
+        "rebatch": lambda: p.then(ds.batch(n).rebatch(3).map(total), lambda xs: [sum(run) for run in runs(xs, 3)]),
+        "group": lambda: p.then(
+            ds.group(lambda x: x // n).map(sum), lambda xs: [sum(run) for _, run in groupby(xs, lambda x: x // n)]
+        ),
+        "bucket": lambda: p.then(
+            ds.bucket(lambda x: x % 5, 12, window=n * 3, collate=list).unbatch(), list, ordered=False, reshuffled=True
+        ),
+        "pack": lambda: packed(p, draw(st.sampled_from(["best_fit", "first_fit", "concat"])), n),
+        "async": lambda: p.then(ds.map(plus_one, concurrency=n), lambda xs: [x + 1 for x in xs]),
+        "apply": lambda: p.then(ds.apply([abs, Odd()]), lambda xs: [x for x in xs if x % 2]),
+        "skip_errors": lambda: p.then(ds.map(unless_by_7).skip_errors(10**6), lambda xs: [x for x in xs if x % 7]),
+        "join": lambda: p.then(fl.join(ds, fl.range(5), lambda x: x % 5).map(sum), lambda xs: [x + x % 5 for x in xs]),
     }
+    for name in ("combine", "combine again", "and again"):
+        steps[name] = lambda: combined(draw, p, start(draw, shards))
     if not p.reshuffled:
         steps["skip"] = lambda: p.then(ds.skip(n), lambda xs: xs[n:])
+    if not p.reshuffled and not any(getattr(stage, "seed", None) for stage in ds.stage.walk()):
+        steps["cache"] = lambda: p.then(ds.cache(), list)
+    if indexed and all(any(x % 7 for x in epoch) for epoch in p.model):
+        steps["replace_errors"] = lambda: p.then(
+            ds.map(unless_by_7).replace_errors(10**6),
+            lambda xs: [next(x for x in xs[at:] + xs if x % 7) for at in range(len(xs))],
+        )
     if indexed:
         steps["shuffle"] = lambda: p.then(ds.shuffle(n), list, ordered=False, reshuffled=True)
     if indexed and not p.reshuffled:
@@ -111,6 +137,62 @@ def extend(draw, p, shards):
         steps["slice"] = lambda: p.then(ds[which], lambda xs: xs[which])
         steps["choose"] = lambda: p.then(ds[chosen], lambda xs: [xs[at] for at in chosen])
     return steps[draw(st.sampled_from(list(steps)))]().pinned()
+
+
+def total(batch):
+    return int(batch.sum())
+
+
+async def plus_one(x):
+    return x + 1
+
+
+def unless_by_7(x):
+    return x // bool(x % 7)
+
+
+class Odd:
+    def filter(self, x):
+        return x % 2
+
+
+def packed(p, method, n):
+    """Each element becomes a few tokens, and the rows' real tokens come out again."""
+    rows = p.dataset.map(lambda x: {"x": [x] * (x % 4)}).pack({"x": n + 2}, method, window=n * 2)
+    tokens = rows.flat_map(lambda row: row["x"][row["x_segment_ids"] > 0].tolist())
+    return p.then(tokens, lambda xs: [x for x in xs for _ in range(x % 4)], ordered=method == "concat")
+
+
+def combined(draw, p, other):
+    """Inputs of a combination get draws of their own, so the model starts again from `p`'s first epoch."""
+    indexed = isinstance(p.dataset, fl.MapDataset)
+    first = p.model[0]
+    if any(getattr(stage, "seed", None) or stage.reshuffles for stage in p.dataset.stage.walk()):
+        p = Pipeline((fl.source if indexed else fl.iterate)(first), [first] * EPOCHS)
+    one, two, second = p.dataset, other.dataset, other.model[0]
+    weights, by = [draw(small), draw(small) / 3], draw(st.sampled_from([None, lambda x: x % 4]))
+    both = min(len(first), len(second))
+    choices = {
+        "concatenate": lambda: p.then(fl.concatenate(one, two), lambda xs: xs + second),
+        "zip": lambda: p.then(
+            fl.zip(one.take(both), two.take(both)).map(sum),
+            lambda xs: [a + b for a, b in zip(xs, second, strict=False)],
+        ),
+        "interleave": lambda: p.then(fl.interleave([one, two]), lambda xs: in_turn([xs, second])),
+        "mix": lambda: p.then(
+            fl.mix([one, two], weights, stop="all", by=by), lambda xs: xs + second, ordered=False, reshuffled=True
+        ),
+    }
+    if isinstance(p.dataset, fl.MapDataset):
+        choices["lanes"] = lambda: p.then(
+            fl.lanes(3, lambda part: part(one).filter(lambda x: x % 5)).filter(lambda x: True),
+            lambda xs: in_turn([[x for x in xs[lane::3] if x % 5] for lane in range(3)]),
+        )
+    return choices[draw(st.sampled_from(list(choices)))]()
+
+
+def in_turn(parts):
+    return [x for turn in zip_longest(*parts) for x in turn if x is not None]
 
 
 def drawn(p, dataset):
@@ -174,7 +256,7 @@ def check(data, shards, ways):
     step = data.draw(st.integers(1, len(expected[0]) - 1))
     with restored(build(*after), states[step - 1], **data.draw(ways)) as loader:
         rest = dealt(p.model[0][step * before[1] * before[3] :], *after)
-        if rest or "iterate" not in p.dataset.describe():
+        if rest or not any(isinstance(stage, Iterate) for stage in dataset.stage.walk()):
             assert plain(list(loader)) == rest
         assert plain(list(loader)) == dealt(p.model[1], *after)
 
@@ -186,7 +268,7 @@ def examples(count):
 
 
 @seed(1)
-@examples(500)
+@examples(900)
 @given(st.data())
 def test_pipelines_equal_the_model_inline_and_on_threads(shards, data):
     tight = {"workers": 2, "method": "thread", "memory_limit": 2000}
