@@ -148,7 +148,7 @@ async def plus_one(x):
 
 
 def unless_by_7(x):
-    return x // bool(x % 7)
+    return int(x) // bool(x % 7)
 
 
 class Odd:

@@ -2,6 +2,7 @@
 
 import importlib
 import threading
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent import futures
 from functools import partial
@@ -68,9 +69,7 @@ class _Loop:
 
     def __init__(self) -> None:
         self.loop = _asyncio().new_event_loop()
-
-    def __del__(self) -> None:
-        self.loop.close()
+        weakref.finalize(self, self.loop.close)
 
 
 _local = threading.local()
