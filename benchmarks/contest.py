@@ -60,11 +60,12 @@ class Line:
 
 @dataclass(frozen=True)
 class Row:
-    number: int
+    number: int | str  # or a name
     title: str
     workload: Workload
     lines: tuple[Line, ...]
     peers: tuple[Contender, ...]
+    appendix: Callable[[Path], str] | None = None  # Markdown on what the row measures besides speed
 
 
 @dataclass(frozen=True)

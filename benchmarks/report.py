@@ -13,7 +13,7 @@ from benchmarks.race import Outcome
 
 PACKAGES = (
     "feedline numpy pillow simplejpeg cykooz.resizer isal "
-    "torch torchvision torchdata nvidia-dali-cuda120 grain webdataset spdl"
+    "torch torchvision torchdata nvidia-dali-cuda120 grain webdataset spdl tokenizers"
 )
 
 

@@ -11,14 +11,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import feedline as fl
+
 sys.path.append(str(Path(__file__).parents[1]))  # the benchmarks are not installed with the package
 
 from benchmarks import corpus as corpora
 from benchmarks import memory, report
 from benchmarks.contest import Contender, Effort, Line, Row, WrongResult, grid
 from benchmarks.isolation import RunFailed, isolated
+from benchmarks.operators import elements, timing
+from benchmarks.operators.cases import CASES
 from benchmarks.race import race
-from benchmarks.rows import all_rows, archives, operators, photo_truth, resume, workers
+from benchmarks.rows import all_rows, archives, operators, packing, photo_truth, resume, workers
+from benchmarks.scale import restores
 from benchmarks.throughput import Throughput, Truth
 
 BRIEF = Effort(seconds=0.01, check_whole_epoch=True)
@@ -191,6 +196,44 @@ def test_resuming_at_the_wrong_batch_is_refused():
 def test_feedline_passes_the_checks(corpus, number):
     row = ROWS[number]
     assert row.workload.measure(row.lines[0].contender, corpus, BRIEF) > 0
+
+
+def test_wrong_packed_rows_are_refused():
+    samples = packing.documents(64)
+    row = next(iter(fl.source(samples).pack({"ids": packing.ROW_LENGTH})))
+    packing.check_rows(samples, [row])
+    for wrong in ([row, row], [row | {"ids": row["ids"][::-1]}], [row | {"ids_positions": row["ids_positions"] + 1}]):
+        with pytest.raises(WrongResult):
+            packing.check_rows(samples, wrong)
+
+
+@pytest.mark.parametrize(
+    ("check", "found", "complaint"),
+    [
+        (elements.in_order, [0, 2], "wrong element"),
+        (elements.in_any_order, [1, 1], "twice"),
+        (elements.in_any_order, [100], "wrong element"),
+        (elements.shuffled, range(100), "not shuffled"),
+        (elements.mixed, range(50, 100), "shares"),
+        (elements.paired, [(0, 1)], "wrong pair"),
+    ],
+)
+def test_wrong_elements_are_refused(check, found, complaint):
+    with pytest.raises(WrongResult, match=complaint):
+        check(list(range(100)), found)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name} {case.variant}".strip())
+def test_operators_pass_their_checks(case, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("benchmarks.throughput.PARTIAL_CHECK_SECONDS", 0.02)
+    assert timing.checked_rate(case, timing.INLINE, case.data(False), seconds=0.001) > 0
+
+
+@pytest.mark.parametrize("index", range(len(restores.JOBS)), ids=[job.title for job in restores.JOBS])
+def test_far_states_resume(index, monkeypatch):
+    monkeypatch.setattr(restores, "NEAR", 8)
+    assert restores.seconds_to_resume(index, *restores.state_and_next_batch(index, restores.FAR)) > 0
 
 
 def test_memory_verdicts():

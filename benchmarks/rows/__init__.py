@@ -13,4 +13,5 @@ from benchmarks.contest import Row
 
 def all_rows() -> list[Row]:
     modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
-    return sorted((row for module in modules for row in getattr(module, "ROWS", ())), key=lambda row: row.number)
+    rows = (row for module in modules for row in getattr(module, "ROWS", ()))
+    return sorted(rows, key=lambda row: (isinstance(row.number, str), row.number))
