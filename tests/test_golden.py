@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import epochs, numbered_tar, plain, restored, state_after
+from helpers import epochs, numbered_tar, plain, restored, state_after, take
 
 import feedline as fl
 
@@ -70,3 +70,35 @@ def test_a_saved_state_of_a_stream(shards):
     loader = restored(dataset, state)
     assert plain(list(loader)) == [[20, 34], [22, 35], [23, 10], [11, 13]]
     assert plain(list(loader)) == [[20, 1], [22, 2], [23, 10], [11, 31], [13, 32], [34, 35]]
+
+
+def test_mixes_windows_and_buckets():
+    inputs = [fl.range(100), fl.range(100, 200)]
+    assert list(fl.mix(inputs, [2, 1], seed=0).take(12)) == [0, 100, 101, 102, 1, 103, 2, 104, 3, 4, 5, 6]
+    by_size = fl.mix(inputs, [2, 1], seed=0, by=lambda n: n % 5)
+    assert list(by_size.take(12)) == [0, 100, 1, 2, 101, 3, 102, 4, 5, 103, 6, 7]
+    assert list(fl.range(12).shuffle(0, 4)) == [7, 10, 1, 0, 3, 5, 11, 8, 9, 2, 4, 6]
+    assert list(fl.iterate(range(12)).shuffle(0, 4)) == [0, 2, 1, 3, 4, 5, 7, 6, 9, 8, 11, 10]
+    assert list(fl.range(9).bucket(lambda n: n % 4, size=2, collate=list)) == [[1, 5], [8], [2, 6], [0, 4], [3, 7]]
+
+
+def test_a_saved_state_of_lanes_that_mix_and_pack():
+    def lane(part):
+        inputs = {"a": part(fl.range(100)).shuffle(0).repeat(), "b": part(fl.range(100, 200)).repeat()}
+        documents = fl.mix(inputs, {"a": 1, "b": 1}, seed=0).map(lambda n: {"x": [n] * (n % 3 + 1)})
+        return documents.pack({"x": 4}, window=6).map(lambda row: row["x"])
+
+    weights, repeat = '[6,0,[[0,[["a",1],["b",1]]]]]', '"repeat(None, reseed_each_epoch=True)"'
+    state = {
+        "version": 1,
+        "epoch": 0,
+        "position": f'[0,2,[[0,2,[2,0,null,2,447638898,{{"mix:6c731d659b130ff6":{weights}}}]],'
+        f'[1,1,[1,0,null,1,2223896865,{{"mix:8583e405aa94843b":{weights}}}]]]]',
+        "pipeline": """[["lanes(2)",{"lane":[["mix(seed=0, stop='first', by sample)","""
+        f'{{"a":["range(0, 100)","[0::2]","shuffle(seed=0)",{repeat}],"b":["range(100, 200)","[0::2]",{repeat}]}}],'
+        """"pack({'x': 4}, best_fit, window=6, overflow='error', max_sequences_per_bin=None)"]}]]""",
+        "rank": "",
+    }
+    assert state_after(fl.lanes(2, lane), 3) == state
+    rows = [[57, 107, 107, 107], [102, 104, 104, 104], [103, 103, 105, 0], [108, 110, 110, 110], [81, 113, 113, 113]]
+    assert take(restored(fl.lanes(2, lane), state), 5) == rows

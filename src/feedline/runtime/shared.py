@@ -34,7 +34,11 @@ class Mapping:
 
 def new_memory(size: int) -> int:
     """A descriptor for `size` bytes that do not count against /dev/shm."""
-    descriptor = os.memfd_create("feedline")
+    close_on_exec = 1
+    # Through libc, because conda's Python is built without os.memfd_create.
+    descriptor: int = _libc().memfd_create(b"feedline", close_on_exec)
+    if descriptor < 0:
+        raise _failure("make", size)
     os.ftruncate(descriptor, size)
     return descriptor
 
@@ -43,9 +47,13 @@ def map_memory(descriptor: int, size: int, copy_on_write: bool = False) -> Segme
     sharing = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED
     address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, f"Cannot map {size} bytes of shared memory: {os.strerror(code)}")
+        raise _failure("map", size)
     return Segment(address, size, Mapping(address, size))
+
+
+def _failure(verb: str, size: int) -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, f"Cannot {verb} {size} bytes of shared memory: {os.strerror(code)}")
 
 
 def die_with_parent() -> None:
