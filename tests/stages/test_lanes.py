@@ -114,7 +114,7 @@ def test_a_function_that_every_lane_uses_is_sent_once():
     lanes = fl.lanes(32, lambda part: part(fl.range(320)).map(lambda n: (n, tokenizer)[0]).filter(lambda n: True))
     with fl.Loader(lanes, workers=2, method="process") as loader:
         assert list(loader) == list(range(320))
-    assert tokenizer.copies == 1
+        assert tokenizer.copies == 1
 
 
 def test_stages_after_shard_merge_but_refuse_another_world_size():

@@ -90,7 +90,6 @@ class ProcessPool:
         for worker in self._workers:
             worker.stop()
         join_threads([worker.thread for worker in self._workers], seconds=10)
-        self._definitions.clear()
 
     def _pickle(self, request: Any) -> tuple[bytes, dict[int, _Definition]]:
         data, mentioned = dump_request(request, self._alike)

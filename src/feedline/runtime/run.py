@@ -73,8 +73,6 @@ class Run:
                         parts = None
                     except Exception as error:  # it comes after the elements before it
                         parts, failure = None, error
-                    if self._stopped:
-                        raise Stopped
                 if not flights:
                     break
                 yield from self._land(flights.popleft(), pace, tolerant)
@@ -151,6 +149,8 @@ class Run:
         return self._reserved + pace.bytes_each * pace.count <= self._settings.memory_limit // 2
 
     def _launch(self, piece: Piece, pace: Pace) -> _Flight:
+        if self._stopped:
+            raise Stopped
         pool = None if _failure_of(piece) else self._engine.choose(piece.chunk, pace, self._await_start)
         if pool is None:
             return _Flight(piece)
