@@ -89,7 +89,7 @@ CASES = (
     Case("zip", "", lambda data: fl.zip(fl.source(data), fl.source(data)),
          {"Grain": lambda data: read(extra().ZipMapDataset([indexed(data), indexed(data)]))}, el.paired),
     Case("interleave", "", lambda data: fl.interleave(map(fl.source, el.dealt(data, 4))),
-         {f"Grain (buffer={size})": partial(peers.grain_interleave, buffer=size) for size in (0, 256)}),
+         {f"Grain (buffer={size})": partial(peers.grain_interleave, buffer=size) for size in (64, 1024)}),
     Case("flat_map", "", lambda data: fl.source(data).flat_map(el.thrice),
          {"Grain": lambda data: extra().FlatMapIterDataset(stream(data), peers.grain_thrice())},
          expected=lambda data: rows_of(map(el.thrice, data))),
