@@ -88,12 +88,12 @@ def test_a_saved_state_of_lanes_that_mix_and_pack():
         documents = fl.mix(inputs, {"a": 1, "b": 1}, seed=0).map(lambda n: {"x": [n] * (n % 3 + 1)})
         return documents.pack({"x": 4}, window=6).map(lambda row: row["x"])
 
-    weights, repeat = '[6,0,[[0,[["a",1],["b",1]]]]]', '"repeat(None, reseed_each_epoch=True)"'
+    weights, repeat = '[6,[[0,[["a",1],["b",1]]]]]', '"repeat(None, reseed_each_epoch=True)"'
     state = {
         "version": 1,
         "epoch": 0,
-        "position": f'[0,2,[[0,2,[2,0,null,2,447638898,{{"mix:6c731d659b130ff6":{weights}}}]],'
-        f'[1,1,[1,0,null,1,2223896865,{{"mix:8583e405aa94843b":{weights}}}]]]]',
+        "position": f'[0,2,[[0,2,[2,0,null,2,[6,447638898],{{"mix:/0":{weights}}}]],'
+        f'[1,1,[1,0,null,1,[6,2223896865],{{"mix:/1":{weights}}}]]]]',
         "pipeline": """[["lanes(2)",{"lane":[["mix(seed=0, stop='first', by sample)","""
         f'{{"a":["range(0, 100)","[0::2]","shuffle(seed=0)",{repeat}],"b":["range(100, 200)","[0::2]",{repeat}]}}],'
         """"pack({'x': 4}, best_fit, window=6, overflow='error', max_sequences_per_bin=None)"]}]]""",

@@ -137,13 +137,18 @@ def lanes(count: int, build: Callable[[Part], Dataset[T]]) -> IterDataset[T]:
             parts.append(dataset)
             return dataset_of(part_of(require_dataset(dataset).stage, number, count))
 
-        stage = require_dataset(build(part)).stage
+        try:
+            stage = require_dataset(build(part)).stage
+        except ValueError as error:
+            error.add_note(f"In lane {number} of {count}. A source with fewer elements leaves some lanes none.")
+            raise
         if not parts:
             raise ValueError("build must call part(dataset) on its sources, or every lane would repeat them.")
         return stage
 
     stage = Lanes(count, lane)
-    stage.lane(0)
+    for number in (0, count - 1):  # the last has the smallest parts; every rank should meet its errors
+        stage.lane(number)
     return IterDataset(stage)
 
 

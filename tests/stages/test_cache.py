@@ -69,3 +69,22 @@ def test_what_cannot_be_stored_and_a_damaged_file_are_clear_errors(tmp_path):
         path.write_bytes(b"not a database" * 99)
     with pytest.raises(fl.StorageError, match="delete it"):
         list(fl.range(3).cache(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("setup", "function"),
+    [
+        ("import re", "re.compile('[a-{}]').findall"),
+        ("import operator", "operator.itemgetter('bc'.index('{}'))"),
+        ("import numpy\nN = numpy.int64(ord('{}'))", "lambda text: int(N)"),
+        ("class Settings:\n    END = '{}'", "lambda text: text + Settings.END"),
+        ("import helper\nhelper.END = '{}'", "lambda text: helper.clean(text)"),
+        ("import functools\n@functools.cache\ndef f(text):\n    return '{}'", "f"),
+    ],
+)
+def test_an_edit_to_anything_that_a_function_uses_is_noticed(tmp_path, setup, function):
+    (tmp_path / "helper.py").write_text("def clean(text):\n    return text + END\n")
+    program = f"import feedline as fl\n{setup}\nprint(list(fl.source(['abc']).map({function}).cache('cache')))"
+    first, again, edited = (run_script(tmp_path, program.format(letter)) for letter in "bbc")
+    assert first == again != edited
+    assert len(list((tmp_path / "cache").iterdir())) == 2

@@ -70,7 +70,7 @@ def test_a_rank_builds_and_reads_only_its_own_lanes():
 
     loader = fl.Loader(fl.lanes(1024, build).shard(3, 256), workers=0)
     assert take(loader, 6) == [3, 259, 515, 771, 1027, 1283]
-    assert set(built) - {0} == read == {3, 259, 515, 771}
+    assert set(built) - {0, 1023} == read == {3, 259, 515, 771}
     assert len(json.dumps(loader.state_dict())) < 500
 
 
@@ -142,3 +142,20 @@ def test_shared_states_merge_only_when_they_agree():
     assert fl.merge_states([one, one]) == one
     with pytest.raises(fl.StateError, match="same step"):
         fl.merge_states([one, other])
+
+
+def test_the_count_of_a_lane_that_has_ended_survives_a_resume():
+    lanes = fl.lanes(2, lambda part: part(fl.range(40)).filter(lambda n: n % 2 or n < 10))
+    fl.testing.assert_resumable(lanes.take(18).batch(2).random_map(lambda batch, rng: rng.random(), 0), ways=[])
+
+
+def test_case_9_every_lanes_files_are_in_the_fingerprint(tmp_path):
+    a, b, c = (numbered_tar(tmp_path / f"{name}.tar", range(9)) for name in "abc")
+    state = state_after(fl.lanes(2, lambda part: part(fl.stream([a, b]))), 5)
+    with pytest.raises(fl.StateError, match=r"c\.tar"):
+        restored(fl.lanes(2, lambda part: part(fl.stream([a, c]))), state)
+
+
+def test_a_source_too_small_for_the_lanes_fails_on_every_rank():
+    with pytest.raises(ValueError, match="lane 7 of 8"):
+        fl.lanes(8, lambda part: part(fl.range(6)).repeat())

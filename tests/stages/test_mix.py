@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import epochs, restored, saved, state_after, take
+from helpers import epochs, plain, restored, saved, state_after, take
 
 import feedline as fl
 from feedline.order.mixture import whole_weights
@@ -82,6 +82,67 @@ def test_a_change_of_weights_waits_for_the_next_window(step, windows, by):
         assert take(restored(new, states[at]), 120) == list(rest[at + 1 : at + 121])
 
 
+def tokens(element):
+    return [f"{element[0]}{element[1]}.{at}" for at in range(1 + element[1] % 3)]
+
+
+def through_concat(mixed):
+    rows = mixed.map(lambda e: {"x": [ord(e[0]) * 10**6 + e[1] * 10 + at for at in range(1 + e[1] % 3)]})
+    packed = rows.pack({"x": 4}, "concat").flat_map(lambda row: row["x"].tolist())
+    return packed.map(lambda n: f"{chr(n // 10**6)}{n % 10**6 // 10}.{n % 10}")
+
+
+def nested(mixed):
+    outer = fl.mix([mixed, labelled("z").repeat()], by=lambda e: 1 + e[1] ** 2 * 31 % 97)
+    return outer.shuffle(0, 8).filter(lambda e: e[0] != "z").flat_map(tokens)
+
+
+@pytest.mark.parametrize("by", [None, lambda element: 1 + element[1] % 5])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda mixed: mixed.flat_map(tokens),
+        through_concat,
+        nested,
+        lambda mixed: mixed.group(lambda e: e[0]).shuffle(0, 3).unbatch().flat_map(tokens),
+    ],
+)
+def test_no_token_is_lost_or_doubled_by_a_change_of_weights(tail, by):
+    def build(*weights):
+        return tail(fl.mix([labelled(name).repeat() for name in "ab"], weights, by=by))
+
+    loader, before = fl.Loader(build(1, 1), workers=0), []
+    for _ in range(90):
+        before += take(loader, 1)
+        seen = before + take(restored(build(1, 3), saved(loader)), 500)
+        assert len(set(seen)) == len(seen)
+        assert {token for name in "ab" for n in range(35) for token in tokens((name, n))} <= set(seen)
+
+
+def test_a_mix_that_ended_in_the_open_window_goes_on_under_new_weights():
+    def build(*weights):
+        return fl.mix([labelled("a", 10, as_stream=True), labelled("b", 50)], weights).shuffle(0, 64)
+
+    seen = take(build(1, 1), 5) + plain(list(restored(build(0, 1), state_after(build(1, 1), 5))))
+    assert sorted(seen) == [[name, n] for name, count in (("a", 10), ("b", 50)) for n in range(count)]
+
+
+def test_zipped_mixes_keep_their_own_weights():
+    mixes = [fl.mix([labelled("a", as_stream=True).repeat(), labelled("b").repeat()], [1, n]) for n in (1, 3)]
+    fl.testing.assert_resumable(fl.zip(mixes).shuffle(0, 8), steps=20, ways=[])
+
+
+@pytest.mark.parametrize("at", range(0, 30, 3))
+def test_a_state_taken_after_an_input_failed_resumes_exactly(at):
+    def build(bad):
+        return fl.mix([labelled("a", 40).filter(lambda e: 1 / (e[1] != bad)), labelled("b", 40)])
+
+    loader, seen = fl.Loader(build(at), workers=0), []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(loader)
+    assert seen + list(restored(build(-1), saved(loader))) == list(build(-1))
+
+
 def test_changes_that_cannot_be_exact_are_refused():
     def build(tail, size=100, **weights):
         return tail(fl.mix({name: labelled(name, size) for name in weights}, weights))
@@ -94,6 +155,9 @@ def test_changes_that_cannot_be_exact_are_refused():
 
     with pytest.raises(fl.StateError, match="weights"):
         restored(build(shuffled, a=1, b=2), state_after(build(shuffled, a=1, b=1), 5))
+    for again in (lambda ds: windowed(ds.repeat()), lambda ds: windowed(fl.concatenate(ds.filter(bool), fl.range(9)))):
+        with pytest.raises(fl.StateError, match="weights"):
+            restored(build(again, a=1, b=2), state_after(build(again, a=1, b=1), 5))
     with pytest.raises(fl.StateError, match="weight 0"):
         take(restored(build(windowed, a=1), state_after(build(windowed, a=1, b=1), 5)), 1)
     with pytest.raises(fl.StateError, match="input 'a'"):

@@ -18,3 +18,9 @@ def test_case_20_endless_repeat_of_nothing_raises(settings):
     with fl.Loader(fl.range(5).filter(lambda x: False).repeat(), **settings) as loader:
         with pytest.raises(ValueError, match="empty"):
             take(loader, 1)
+
+
+def test_an_endless_stream_that_yields_nothing_times_out():
+    with fl.Loader(fl.range(5).repeat().filter(lambda x: False), timeout=0.2) as loader:
+        with pytest.raises(TimeoutError, match="filter"):
+            take(loader, 1)

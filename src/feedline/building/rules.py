@@ -9,6 +9,7 @@ from feedline.arguments import one_of, whole_number
 from feedline.order.permutation import LONGEST
 from feedline.order.seeds import Seed, digest
 from feedline.stages.batch import Batch
+from feedline.stages.bucket import Bucket
 from feedline.stages.cache import Cache, DiskStore, MemoryStore
 from feedline.stages.custom import WindowStage
 from feedline.stages.lanes import Lanes
@@ -47,8 +48,8 @@ def sharded(stage: Stage, rank: int, world_size: int, remainder: Remainder | Non
     if remainder is not None or (world_size > 1 and not stage.endless):
         one_of("On finite data, remainder", remainder, get_args(Remainder))
     base = next(step for step in chain(stage) if not isinstance(step, Map))
-    if remainder == "pad" and isinstance(base, Batch):
-        raise ValueError('remainder="pad" would repeat whole batches unmarked. Put shard before batch.')
+    if remainder == "pad" and isinstance(base, (Batch, Bucket)):
+        raise ValueError('remainder="pad" would repeat whole batches unmarked. Put shard before batch, or say "drop".')
     if (stage.length or 0) > LONGEST:
         raise ValueError(f"shard takes at most 2**62 elements, not {stage.length}. Use take first.")
     if not isinstance(base, Lanes):

@@ -46,5 +46,5 @@ def _merge_lanes(points: list[Point], epoch: int) -> Any:
     offset, count, _ = begun[0]
     lanes = {lane[0]: lane for position in begun for lane in position[2]}
     # A rank without a position has finished the epoch, or has not begun it.
-    turns = [ENDED if point.epoch > epoch else 0 for point in points]
-    return [0, count, [lanes.get(n) or [n, turns[(n - offset) % len(points)], None] for n in range(count)]]
+    rests = [ENDED if point.epoch > epoch else None for point in points]
+    return [0, count, [lanes.get(n) or [n, 0, rests[(n - offset) % len(points)]] for n in range(count)]]

@@ -14,6 +14,7 @@ from feedline.stages.iterate import Iterate
 from feedline.stages.map import Map
 from feedline.stages.mix import Mix
 from feedline.stages.pieces import Position
+from feedline.stages.repeat import Repeat
 from feedline.stages.shard import Shard
 from feedline.stages.stage import Stage, chain
 
@@ -108,14 +109,17 @@ def parse_state(state: Mapping[str, Any]) -> Point:
         raise StateError(f"The state is damaged ({error}). Load an earlier checkpoint.") from None
 
 
-def _fingerprint(stage: Stage, fixed: bool = False) -> list[Any]:
+def _fingerprint(stage: Stage, fixed: bool = False, reread: bool = False) -> list[Any]:
     """Each stage's signature, from the source on; with other inputs, `[signature, {name: fingerprint}]`."""
     steps: list[Any] = []
     for step in chain(stage):
         fixed, signature = fixed or step.scans, step.signature()
-        if fixed and isinstance(step, Mix):  # no position of the mix is kept, so nothing about it may change
-            signature += f" with the weights {dict(zip(step.sources, step.weights, strict=True))}, read by index"
-        inner = {name: _fingerprint(branch, fixed) for name, branch in step.branches.items()}
+        if fixed and isinstance(step, Mix):
+            signature += f" with the weights {dict(zip(step.sources, step.weights, strict=True))}, which are fixed here"
+        # Under an index, a mix has no position. One that ends inside a stretch that is read again leaves none.
+        reread = reread or step.rereads
+        inner = {n: _fingerprint(b, fixed or (reread and not b.endless), reread) for n, b in step.branches.items()}
+        fixed = fixed or (reread and isinstance(step, Repeat))
         if len(inner) > _MOST_LISTED and not any(isinstance(other, Mix) for other in step.walk()):
             inner = {"all": [f"inputs with the listing {digest(encode(inner)):016x}"]}
         steps += [[signature, inner]] if inner else [signature] if signature else []

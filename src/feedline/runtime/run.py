@@ -44,7 +44,7 @@ class _Flight:
 
 class Run:
     def __init__(self, engine: Engine, in_background: bool) -> None:
-        self.in_background = in_background
+        self.in_background, self.timeout = in_background, engine.settings.timeout
         self.caller_waits = False  # for the first batch, so that any draws until then are the pipeline's
         self._engine, self._settings = engine, engine.settings
         self._under_way: dict[Future[Any], None] = {}
@@ -129,7 +129,7 @@ class Run:
 
     def watch(self, wait: Callable[[float | None], object]) -> None:
         """Calls `wait(seconds)` until it returns true, for as long as the pipeline makes progress."""
-        timeout = self._settings.timeout
+        timeout = self.timeout
         seen, since = None, time.monotonic()
         while not wait(timeout and timeout / 4):
             progress = (self._steps, self._whereabouts(), [task.place() for task in self._tasks()])

@@ -1,7 +1,7 @@
 """Datasets end to end, or side by side."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -51,7 +51,7 @@ class Concatenate(Combination):
     def _in_turn(self, position: Position, context: Context) -> Iterator[Piece]:
         count, first, inner = position or (0, 0, None)
         for number in range(first, len(self.parts)):
-            for piece in self.parts[number].open(inner, context.within(context.scope.inside(number))):
+            for piece in self.parts[number].open(inner, context.inside(number)):
                 yield Piece(piece.chunk, count, partial(counted_mark, count, number, piece.mark))
                 count += len(piece)
             inner = None
@@ -83,8 +83,8 @@ class Zip(Combination):
 
     def _in_step(self, position: Position, context: Context) -> Iterator[Piece]:
         count, saved = position or (0, [None] * len(self.parts))
-        context = replace(context, scope=context.scope.inside("zip"))
-        cursors = [Cursor(part.open(inner, context)) for part, inner in zip(self.parts, saved, strict=True)]
+        scope = context.scope.inside("zip")
+        cursors = [Cursor(part.open(saved[n], context.inside(n, scope))) for n, part in enumerate(self.parts)]
         while size := min([cursor.fill(1) for cursor in cursors]):
             pieces = [cursor.read(size) for cursor in cursors]
             mark = partial(_mark, count, [piece.mark for piece in pieces])

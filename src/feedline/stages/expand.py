@@ -1,5 +1,6 @@
 """Stages that turn each element into any number of others: filter is the case of none or one."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 from feedline.errors import StateError
 from feedline.order.seeds import Indices
 from feedline.stages.chunks import Applied, Namer, Op, Ready, Work
+from feedline.stages.horizon import horizon_of
 from feedline.stages.map import Call
 from feedline.stages.pieces import Mark, Piece, Position
 from feedline.stages.stage import Context, StreamOperator
@@ -79,15 +81,23 @@ class Expand(StreamOperator):
     op: Op
     method: str
 
+    @property
+    def rereads(self) -> bool:
+        return not isinstance(self.op, Keep)
+
     def signature(self) -> str:
         return self.method
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        count, inner, skip = position or (0, None, 0)
+        count, inner, skip, *horizon = position or (0, None, 0)
+        context = context.reaching(*horizon) if horizon else context
         applied = (piece.holding(Applied(self.op, piece.chunk)) for piece in self.parent.open(inner, context))
-        return self._expanded(context.runtime.compute(applied, context.tolerant), count, inner, skip)
+        return self._expanded(context.runtime.compute(applied, context.tolerant), count, inner, skip, context)
 
-    def _expanded(self, pieces: Iterator[Piece], count: int, inner: Position, skip: int) -> Iterator[Piece]:
+    def _expanded(
+        self, pieces: Iterator[Piece], count: int, inner: Position, skip: int, context: Context
+    ) -> Iterator[Piece]:
+        patience, last_output = self.endless and context.runtime.timeout, time.monotonic()
         before: Callable[[], Position] = partial(_constant, inner)
         for piece in pieces:
             chunk, sources = piece.chunk, np.zeros(1, np.int64)  # a failure goes on as one output
@@ -100,7 +110,11 @@ class Expand(StreamOperator):
             if len(sources):
                 ids = piece.ids()[sources] if isinstance(self.op, Keep) else None
                 yield Piece(chunk, count - skip, mark, ids).cut(skip, len(sources))
-                count += len(sources) - skip
+                count, last_output = count + len(sources) - skip, time.monotonic()
+            elif patience and time.monotonic() - last_output > patience:
+                raise TimeoutError(
+                    f"{self.method} has let nothing of its endless input through for {patience} seconds."
+                )
             before, skip = partial(piece.mark, len(piece)), 0
 
 
@@ -116,4 +130,5 @@ def _mark(start: int, before: Callable[[], Position], inner: Mark, sources: Indi
     source = int(sources[k - 1])
     if k == len(sources) or sources[k] != source:
         return [start + k, inner(source + 1), 0]
-    return [start + k, inner(source) if source else before(), k - int(np.searchsorted(sources, source))]
+    given = k - int(np.searchsorted(sources, source))
+    return [start + k, inner(source) if source else before(), given, horizon_of(inner(source + 1))]

@@ -10,6 +10,7 @@ import numpy as np
 from feedline.order.seeds import Indices
 from feedline.stages.batch import Collate
 from feedline.stages.chunks import Grouped
+from feedline.stages.horizon import horizon_of
 from feedline.stages.measure import Key, Measured
 from feedline.stages.pieces import Mark, Piece, Position
 from feedline.stages.stage import Context, StreamOperator
@@ -20,12 +21,16 @@ class Group(StreamOperator):
     key: Key
     op: Collate
 
+    @property
+    def rereads(self) -> bool:
+        return True
+
     def signature(self) -> str:
         return "group"
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        count, inner = position or (0, None)
-        cursor, wanted = Measured(self.parent, self.key, inner, context), 2
+        count, inner, horizon = position or (0, None, {})
+        cursor, wanted = Measured(self.parent, self.key, inner, context.reaching(horizon)), 2
         while available := cursor.fill(wanted):
             keys = cursor.measures.tolist()
             ends = np.flatnonzero(np.fromiter(map(ne, keys, keys[1:]), bool, available - 1)) + 1
@@ -33,12 +38,14 @@ class Group(StreamOperator):
                 cursor.raise_if_failed()
                 ends = np.array([available])
             if len(ends):
-                piece, bounds = cursor.read(int(ends[-1])), np.append(0, ends)
-                yield Piece(Grouped(self.op, piece.chunk, bounds), count, partial(_mark, count, bounds, piece.mark))
+                bounds, mark = np.append(0, ends), cursor.peek(available).mark
+                chunk = Grouped(self.op, cursor.read(int(ends[-1])).chunk, bounds)
+                yield Piece(chunk, count, partial(_mark, count, bounds, available, mark))
                 count += len(ends)
             wanted = 2 * cursor.available or 2  # doubling, so that a long run is not searched again and again
         cursor.raise_if_failed()
 
 
-def _mark(count: int, bounds: Indices, inner: Mark, k: int) -> Position:
-    return [count + k, inner(int(bounds[k]))]
+def _mark(count: int, bounds: Indices, seen: int, inner: Mark, k: int) -> Position:
+    end = int(bounds[k])
+    return [count + k, inner(end), horizon_of(inner(min(end + 1, seen)))]  # the next element ended the run

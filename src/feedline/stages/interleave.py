@@ -29,7 +29,7 @@ class Interleave(Combination):
         context = replace(context, side_by_side=True, needed=0)
 
         def open_input(number: int, inner: Position) -> Iterator[Piece]:
-            return self.parts[number].open(inner, context.within(context.scope.inside(number)))
+            return self.parts[number].open(inner, context.inside(number))
 
         return interleave(open_input, len(self.parts), self.width, position)
 

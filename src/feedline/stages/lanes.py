@@ -16,7 +16,7 @@ from feedline.stages.select import Slice
 from feedline.stages.stage import Context, Stage
 from feedline.stages.stream import Stream
 
-ENDED = -1  # as a lane's count of turns
+ENDED = "ended"  # as a lane's position
 _LARGEST_PIECE = 8192
 
 
@@ -59,24 +59,25 @@ class Lanes(Stage):
         return f"lanes({self.lanes})"
 
     def count(self, position: Position) -> int:
-        return sum(max(turns, 0) for _, turns, _ in self._own(position)[1])
+        return sum(turns for _, turns, _ in self._own(position)[1])
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         offset, own = self._own(position)
         count = self.count(position)
-        turns = {number: taken for number, taken, _ in own if taken != ENDED}
+        turns = {number: taken for number, taken, saved in own if saved != ENDED}
+        ended = {number: taken for number, taken, saved in own if saved == ENDED}
         inner = replace(context, stride=1, needed=0)
         cursors = {
-            number: Cursor(self.lane(number).open(saved, inner.within(context.scope.inside(number))), saved)
-            for number, taken, saved in own
-            if taken != ENDED
+            number: Cursor(self.lane(number).open(saved, inner.inside(number)), saved)
+            for number, _, saved in own
+            if saved != ENDED
         }
         while turns:
             least = min(turns.values())
             due = [number for number, taken in turns.items() if taken == least]
             if not cursors[due[0]].fill(1):
                 cursors.pop(due[0]).raise_if_failed()
-                del turns[due[0]]
+                ended[due[0]] = turns.pop(due[0])
                 continue
             # Lanes are filled as their turn comes, so that the first batch does not wait for all of them.
             ready = next((at for at, number in enumerate(due) if not cursors[number].available), len(due))
@@ -84,7 +85,7 @@ class Lanes(Stage):
             if ready == len(turns):
                 rounds = min(max(1, _LARGEST_PIECE // ready), *(cursor.available for cursor in cursors.values()))
             due = due[:ready]
-            idle = [(n, turns.get(n, ENDED), cursors[n].position if n in cursors else None) for n, _, _ in own]
+            idle = [(n, turns[n], cursors[n].position) if n in turns else (n, ended[n], None) for n, _, _ in own]
             chunk, progress = weave([cursors[number] for number in due], np.tile(np.arange(ready), rounds))
             ids = ((least + np.arange(rounds))[:, None] * self.lanes + due).ravel()
             yield Piece(chunk, count, partial(_mark, [offset, self.lanes], idle, due, progress), ids)
@@ -96,14 +97,16 @@ class Lanes(Stage):
         offset, _, lanes = position
         if len(lanes) < self.lanes:
             return offset, lanes
-        offset = sum(max(turns, 0) for _, turns, _ in lanes) % self.world_size
+        offset = sum(turns for _, turns, _ in lanes) % self.world_size
         return offset, [lane for lane in lanes if (lane[0] - offset) % self.world_size == self.rank]
 
 
 def _mark(head: list[int], before: list[Any], due: list[int], progress: Callable[[int], Any], k: int) -> Position:
     moved = dict(zip(due, progress(k), strict=True))
     lanes = [
-        [number, turns + moved[number][0], moved[number][1]] if number in moved else [number, turns, at and at()]
+        [number, turns + moved[number][0], moved[number][1]]
+        if number in moved
+        else [number, turns, at() if at else ENDED]
         for number, turns, at in before
     ]
     return [*head, lanes]
@@ -138,4 +141,5 @@ def part_of(stage: Stage, lane: int, lanes: int) -> Stage:
         )
     if len(stage.files) < lanes:
         raise ValueError(f"{len(stage.files)} files cannot feed {lanes} lanes. Use fewer lanes, more files or fl.read.")
-    return replace(stage, files=stage.files[lane::lanes])
+    # The lanes read side by side already, and a rank may have hundreds.
+    return replace(stage, share=slice(lane, None, lanes), parallel=-(-stage.parallel // lanes))

@@ -1,9 +1,10 @@
 """Several datasets in set proportions, counted in samples or in tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from operator import itemgetter
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from feedline.errors import StateError
 from feedline.order.mixture import Mixture, virtual_times
 from feedline.order.seeds import Indices, Scope, Seed, combine, digest
 from feedline.stages.chunks import Chunk, route
-from feedline.stages.horizon import TAG
+from feedline.stages.horizon import TAG, horizon_of
 from feedline.stages.measure import Measured, Size
 from feedline.stages.pieces import Cursor, Piece, Position, weave
 from feedline.stages.stage import Context, Stage
@@ -73,6 +74,10 @@ class Mix(Stage):
         return sum(phase.size or 0 for phase in self._phases) if self.indexed and not self.endless else None
 
     @property
+    def rereads(self) -> bool:
+        return self.size is not None
+
+    @property
     def reshuffles(self) -> bool:
         return True
 
@@ -102,11 +107,12 @@ class Mix(Stage):
                 self.sources.items(), phase.mixture.weights, spent, phase.offsets, strict=True
             )
         ]
-        return [index, _tag(scope), scope.epoch, [[0, self._recipe]], phase.start, inputs]
+        return [index, TAG, [[0, self._recipe]], phase.start, inputs, {}]
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         scope = context.scope
-        count, _, _, schedule, start, saved = position or (0, None, None, [], 0, [])
+        count, _, schedule, start, saved, horizon = position or (0, None, [], 0, [], {})
+        context = context.reaching(horizon)
         schedule = self._schedule(schedule, count, context)
         inputs = {name: _Input(name, *rest) for name, *rest in saved}
         changes = {first: recipe for first, recipe in schedule if first >= count}
@@ -125,7 +131,7 @@ class Mix(Stage):
             if len(owners) > (room := min(changes, default=count + len(owners) + 1) - count) - 1:
                 owners, ended = owners[:room], []
             if len(owners):
-                head = [_tag(scope), scope.epoch, schedule, start]
+                head = [TAG + context.path, schedule, start]
                 yield self._piece(list(inputs.values()), active, owners, count, head)
                 count += len(owners)
             for one in ended:
@@ -136,6 +142,10 @@ class Mix(Stage):
                 one.weight = 0
             if ended and not self.size:
                 inputs, start = {name: replace(one, spent=0) for name, one in inputs.items()}, count
+
+    @cached_property
+    def _sees_into_mixes(self) -> bool:
+        return self.rereads and sum(isinstance(stage, Mix) for stage in self.walk()) > 1
 
     @cached_property
     def _recipe(self) -> list[list[Any]]:
@@ -166,12 +176,8 @@ class Mix(Stage):
         return combine(scope.order_key(self.seed), start)
 
     def _schedule(self, saved: Schedule, count: int, context: Context) -> Schedule:
-        """The saved weights as far as any open window reaches, and this mix's own after that."""
-        reached, epoch, used = context.horizon.get(_tag(context.scope)) or (count, context.scope.epoch, saved)
-        if epoch > context.scope.epoch:  # the window goes on into a later pass of a repeat
-            return saved or [[0, used[0][1]]]
-        if epoch < context.scope.epoch or reached < count:
-            reached, used = count, saved
+        """The saved weights as far as any later stage has read, and this mix's own after that."""
+        reached, used = max(context.horizon.get(TAG + context.path, [0, []]), [count, saved], key=itemgetter(0))
         schedule = [entry for entry in used if entry[0] < reached]
         return schedule if schedule and schedule[-1][1] == self._recipe else [*schedule, [reached, self._recipe]]
 
@@ -182,7 +188,7 @@ class Mix(Stage):
                 "To retire an input, keep it in the mix with weight 0."
             )
         if one.cursor is None:
-            stage, inner = self.sources[one.name], replace(context, scope=context.scope.inside(one.name), needed=0)
+            stage, inner = self.sources[one.name], replace(context.inside(one.name), needed=0)
             pieces = partial(Measured, stage, self.size, one.saved, inner) if self.size else None
             one.cursor = pieces() if pieces else Cursor(stage.open(one.saved, inner), one.saved)
         return one
@@ -193,6 +199,8 @@ class Mix(Stage):
         first = done // mixture.block
         low, wanted = first * mixture.block, mixture.shares((first + 1) * mixture.block)
         supply = [one.spent + _topped_up(one, share - one.spent) for one, share in zip(active, wanted, strict=True)]
+        for number in mixture.lacking(supply, low + mixture.block):  # only an end may shorten a block
+            cast(Cursor, active[number].cursor).raise_if_failed()
         stop = mixture.reach(supply, low, low + _LARGEST_PIECE)
         whole = stop - stop % mixture.block > low
         stop -= stop % mixture.block if whole else 0
@@ -211,21 +219,27 @@ class Mix(Stage):
         return np.arange(len(active)).repeat(counts)[order[:stop]], []
 
     def _piece(self, inputs: list[_Input], active: list[_Input], owners: Indices, count: int, head: list[Any]) -> Piece:
+        cursors = [one.cursor for one in active if one.cursor]
         totals = [np.append(0, _sizes(one).cumsum()) if self.size else range(len(owners) + 1) for one in active]
-        idle = [
-            (one.name, one.cursor.position if one.cursor else partial(_same, one.saved))
-            for one in inputs
-            if not one.weight
-        ]
         busy = [(one.name, one.weight, one.spent, total) for one, total in zip(active, totals, strict=True)]
-        chunk, progress = weave([one.cursor for one in active if one.cursor], owners)
+        idle = [(one.name, one.cursor or one.saved) for one in inputs if not one.weight]
+        resting = [[name, 0, 0, at.position() if isinstance(at, Cursor) else at] for name, at in idle]
+        peeks = [cursor.peek(cursor.available).mark for cursor in cursors] if self._sees_into_mixes else []
+        chunk, progress = weave(cursors, owners)
         for one, total, taken in zip(active, totals, np.bincount(owners, minlength=len(active)), strict=True):
             one.spent += int(total[taken])
-        return Piece(chunk, count, partial(_mark, count, head, busy, idle, progress))
 
+        def mark(k: int) -> Position:
+            moved = progress(k)
+            places = [
+                [name, weight, spent + int(total[taken]), position]
+                for (name, weight, spent, total), (taken, position) in zip(busy, moved, strict=True)
+            ]
+            # The last element was chosen over the next of each other input.
+            passed = [peek(moved[n][0] + 1) for n, peek in enumerate(peeks) if n != owners[k - 1]]
+            return [count + k, *head, places + resting, horizon_of(passed)]
 
-def _tag(scope: Scope) -> str:
-    return f"{TAG}{scope.salt:x}"
+        return Piece(chunk, count, mark)
 
 
 def _topped_up(one: _Input, least: int) -> int:
@@ -236,17 +250,3 @@ def _topped_up(one: _Input, least: int) -> int:
 def _sizes(one: _Input) -> Indices:
     assert isinstance(one.cursor, Measured)
     return np.asarray(np.maximum(one.cursor.measures, 1))  # or an input of empty samples would keep the turn
-
-
-def _same(position: Position) -> Position:
-    return position
-
-
-def _mark(
-    count: int, head: list[Any], busy: list[Any], idle: list[Any], progress: Callable[[int], Any], k: int
-) -> Position:
-    inputs = [
-        [name, weight, spent + int(total[taken]), position]
-        for (name, weight, spent, total), (taken, position) in zip(busy, progress(k), strict=True)
-    ]
-    return [count + k, *head, inputs + [[name, 0, 0, position()] for name, position in idle]]

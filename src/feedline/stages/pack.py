@@ -12,6 +12,7 @@ from feedline.errors import StateError
 from feedline.order.packing import Layout, end_to_end, fit
 from feedline.order.seeds import Indices, Scope, digest, digest_array
 from feedline.stages.chunks import Applied, Chunk, Grouped, Namer, Op
+from feedline.stages.horizon import horizon_of
 from feedline.stages.measure import Measured
 from feedline.stages.pack_rows import Cut, FillRows, Prepare, RowFormat
 from feedline.stages.pieces import Mark, Piece, Position
@@ -108,12 +109,16 @@ class PackEndToEnd(StreamOperator):
 
     packing: Packing
 
+    @property
+    def rereads(self) -> bool:
+        return True
+
     def signature(self) -> str:
         return self.packing.signature(None)
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        count, inner, offset, expected = position or (0, None, 0, None)
-        cursor, wanted = Measured(self.parent, self.packing.prepare, inner, context), 2
+        count, inner, offset, expected, horizon = position or (0, None, 0, None, {})
+        cursor, wanted = Measured(self.parent, self.packing.prepare, inner, context.reaching(horizon)), 2
         while (available := cursor.fill(wanted)) or expected:
             if not available:
                 cursor.raise_if_failed()
@@ -141,7 +146,7 @@ class PackEndToEnd(StreamOperator):
 
 def _mark(count: int, before: Callable[[], Position], inner: Mark, ends: tuple[Indices, ...], k: int) -> Position:
     sample, offset, size = (int(column[k - 1]) for column in ends)
-    return [count + k, inner(sample) if sample else before(), offset, size]
+    return [count + k, inner(sample) if sample else before(), offset, size, horizon_of(inner(sample + 1))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,8 @@ def holding_fill(dtype: np.dtype[Any], fill: Any) -> np.dtype[Any]:
     """`dtype`, widened if it cannot hold `fill`, as unsigned tokens cannot hold -100."""
     if dtype.kind in "fc" or np.array(fill).astype(dtype) == fill:
         return dtype
+    if dtype == np.uint64 and isinstance(fill, (int, np.integer)):
+        return np.dtype(np.int64)  # and not floats
     return np.result_type(dtype, np.min_scalar_type(fill) if isinstance(fill, (int, np.integer)) else np.float32)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.order.seeds import Indices, Scope
 from feedline.stages.chunks import Chunk
-from feedline.stages.horizon import Horizon
+from feedline.stages.horizon import Horizon, merge_horizons
 from feedline.stages.pieces import Piece, Position
 
 T = TypeVar("T")
@@ -24,6 +24,9 @@ class Runtime(Protocol):
 
     @property
     def in_background(self) -> bool: ...
+
+    @property
+    def timeout(self) -> float | None: ...
 
     def compute(self, pieces: Iterator[Piece], tolerant: bool = False) -> Iterator[Piece]:
         """The same stream with every chunk `Ready`, for a stage that has to look at its input.
@@ -45,11 +48,19 @@ class Context:
     stride: int = 1  # how many of this stage's elements make one delivered batch
     needed: int = 0  # a hint that no more than this many of the epoch's elements will be used; 0 if unknown
     horizon: Horizon = field(default_factory=dict)
+    path: str = ""  # the names of the inputs that lead here
     tolerant: bool = False  # a later stage skips failures, so they should flow on
     side_by_side: bool = False  # other inputs are being read too, so a slow source should not hold them up
 
     def wider(self, factor: int) -> "Context":
         return replace(self, stride=self.stride * factor, needed=self.needed * factor)
+
+    def inside(self, name: str | int, scope: Scope | None = None) -> "Context":
+        """For one of several inputs, which draws on its own unless it is given a `scope`."""
+        return replace(self, scope=scope or self.scope.inside(name), path=f"{self.path}/{name}")
+
+    def reaching(self, horizon: Horizon) -> "Context":
+        return replace(self, horizon=merge_horizons(self.horizon, horizon)) if horizon else self
 
     def within(self, scope: Scope) -> "Context":
         return replace(self, scope=scope)
@@ -75,6 +86,11 @@ class Stage:
     def scans(self) -> bool:
         """Whether its position is just an index. That of a mix is more, although it may be indexed."""
         return self.indexed
+
+    @property
+    def rereads(self) -> bool:
+        """Whether a resume may read some of its input again, or its last output depended on later input."""
+        return False
 
     @property
     def skips_indices(self) -> bool:

@@ -1,7 +1,7 @@
 """Files read from front to back, several at a time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -23,6 +23,7 @@ class Stream(Stage):
     format: Format
     seed: Seed | None
     parallel: int
+    share: slice = field(default_factory=lambda: slice(None))  # of the files, for one lane
 
     @property
     def indexed(self) -> bool:
@@ -37,16 +38,16 @@ class Stream(Stage):
         return f"stream({describe_files(self.files)}, {self.format!r}, seed={seed}, parallel={self.parallel})"
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
-        order = np.arange(len(self.files))
+        order = np.arange(len(self.files))[self.share]
         if self.seed:
-            order = permute(order, len(order), context.scope.order_key(self.seed))
+            order = order[permute(np.arange(len(order)), len(order), context.scope.order_key(self.seed))]
 
         def open_file(number: int, offset: Position) -> Iterator[Piece]:
             file = self.files[order[number]]
             blocks = context.runtime.read_ahead(scan(file, self.format, offset or 0), f"stream, in {file.path}")
             return map(partial(_piece, file.path), blocks)
 
-        return interleave(open_file, len(self.files), self.parallel, position)
+        return interleave(open_file, len(order), self.parallel, position)
 
 
 def _piece(path: str, block: Block) -> Piece:

@@ -9,7 +9,7 @@ from typing import Any
 from feedline.errors import StateError
 from feedline.order.seeds import Scope, digest_array
 from feedline.stages.chunks import Chunk, Op
-from feedline.stages.horizon import horizon_of, merge_horizons
+from feedline.stages.horizon import horizon_of
 from feedline.stages.measure import Measured
 from feedline.stages.pieces import Cursor, Piece, Position
 from feedline.stages.stage import Context, StreamOperator
@@ -21,10 +21,14 @@ _PARTS = 8
 class Windowed(StreamOperator):
     """Its position is where the open window starts, and how many outputs of it were delivered.
 
-    With that go a digest of what was measured in the window, and how far it reaches into any mixes.
+    With that go the window's size, a digest of what was measured in it, and how far it reaches into any mixes.
     """
 
     window: int
+
+    @property
+    def rereads(self) -> bool:
+        return True
 
     @property
     def measure(self) -> Op | None:
@@ -37,14 +41,16 @@ class Windowed(StreamOperator):
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         count, number, start, delivered, expected, horizon = position or (0, 0, None, 0, None, {})
-        context = replace(context, stride=self.window, needed=0, horizon=merge_horizons(context.horizon, horizon))
+        context = replace(context.reaching(horizon), stride=self.window, needed=0)
         op = self.measure
         cursor = Measured(self.parent, op, start, context) if op else Cursor(self.parent.open(start, context), start)
-        while (size := min(cursor.fill(self.window), self.window)) or delivered:
-            if size < self.window:
+        # A window that was short stays so, even if new weights let a mix go on after it.
+        wanted = expected[0] if expected else self.window
+        while (size := min(cursor.fill(wanted), wanted)) or delivered:
+            if size < wanted:
                 cursor.raise_if_failed()
             measures = cursor.measures[:size] if size and isinstance(cursor, Measured) else None
-            found = size if measures is None else digest_array(measures) % 2**32
+            found = [size] if measures is None else [size, digest_array(measures) % 2**32]
             if expected not in (None, found):
                 raise StateError(
                     f"The samples that reach {self.signature()} are not those that the state was saved from: their "
@@ -57,6 +63,7 @@ class Windowed(StreamOperator):
             step = max(1, -(-len(whole) // _PARTS)) if context.runtime.in_background else max(1, len(whole))
             parts = deque(whole.cut(at, min(at + step, len(whole))) for at in range(delivered, len(whole), step))
             count, number, delivered, expected = count + len(whole) - delivered, number + 1, 0, None
+            wanted = self.window
             del outputs, whole
             while parts:
                 yield parts.popleft()
@@ -69,6 +76,6 @@ def _edges(start: Callable[[], Position], end: Callable[[], Position]) -> Callab
     return cache(lambda: (start(), horizon_of(end())))
 
 
-def _mark(count: int, number: int, edges: Callable[[], tuple[Position, Any]], found: int, k: int) -> Position:
+def _mark(count: int, number: int, edges: Callable[[], tuple[Position, Any]], found: list[int], k: int) -> Position:
     start, horizon = edges()
     return [count + k, number, start, k, found, horizon]
