@@ -57,7 +57,7 @@ def lanes_position(rows):
     turns = rows // LANES
     samples = turns * DOCUMENTS_IN_A_ROW
     inputs = [[name, weight, 0, samples * weight // sum(WEIGHTS.values())] for name, weight in WEIGHTS.items()]
-    lane = window_start(turns, samples, [samples, None, 0, [], 0, inputs])
+    lane = window_start(turns, samples, [samples, None, [], 0, inputs, {}])
     return [0, LANES, [[number, turns, lane] for number in range(LANES)]]
 
 

@@ -14,6 +14,9 @@ from feedline.runtime.threads import join_threads, start_thread
 from feedline.stages.values import estimate_bytes
 
 _FEWEST_WAITING = 3
+# Small deliveries may pile up, so that the two threads take turns less often.
+_MOST_WAITING = 32
+_TRIFLING_BYTES = 1 << 20
 
 
 class Feed(Protocol):
@@ -97,7 +100,9 @@ class _Background:
     def _has_room(self) -> bool:
         """Whether one more delivery like the last would fit."""
         sizes = [size for _, size in self._waiting]
-        fits = len(sizes) < self._most and sum(sizes) + sum(sizes[-1:]) <= self._most_bytes
+        after = sum(sizes) + sum(sizes[-1:])
+        few = len(sizes) < self._most or (len(sizes) < _MOST_WAITING and after < _TRIFLING_BYTES)
+        fits = few and after <= self._most_bytes
         return fits or self._cancelled
 
     def _drive(self, source: Generator[Delivery, None, None]) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from feedline.runtime.handover import Handover
+from feedline.stages.values import new_bytes
 
 _MEMORY = 0.7  # the share of past measurements that each new one leaves
 _TASK_OVERHEAD = 40e-6
@@ -40,11 +41,12 @@ class Pace:
         self._inputs = self._inputs * _MEMORY + inputs
         self.seconds_each = self._seconds / self._results
         self.bytes_each = max(size / results, self.bytes_each * _MEMORY, 1)
-        ideal = min((_SECONDS_AWAY if away else _SECONDS_HERE) / self.seconds_each, most_bytes / self.bytes_each)
-        # Powers of two, so that tasks ask for the same few sizes of memory.
-        self.count = 1 << (int(max(1, min(ideal, 4 * self.count))).bit_length() - 1)
         if self.spent > _SECONDS_BEFORE_SENDING:
             trip = self._results * (_PER_RESULT + self.bytes_each * _PER_BYTE) + self._inputs * _PER_INPUT
             margin = 0.6 if away else 1.0  # so that work near the line does not move to and fro
             self.worth_processes = self._seconds > 2 * margin * trip
             self.worth_threads = self._seconds > margin * self._inputs * _PER_INPUT_ON_THREADS
+        cost = self.bytes_each if away or self.worth_processes else new_bytes(self.bytes_each, self.seconds_each)
+        ideal = min((_SECONDS_AWAY if away else _SECONDS_HERE) / self.seconds_each, most_bytes / cost)
+        # Powers of two, so that tasks ask for the same few sizes of memory.
+        self.count = 1 << (int(max(1, min(ideal, 4 * self.count))).bit_length() - 1)

@@ -181,6 +181,8 @@ class Run:
         inputs = [node.values for node in chunk.walk() if isinstance(node, Ready)]
         size = estimate_bytes(outcome.values) + sum(map(estimate_bytes, inputs))
         pace.record(len(chunk), sum(map(len, inputs)), outcome.seconds, size, self._settings.task_bytes, away)
+        if outcome.waited and any(op.awaits for op in chunk.ops()):
+            pace.worth_processes = pace.worth_threads = False  # more workers would only share out the same waits
         _keep(outcome)
 
     def _outcome(self, flight: _Flight, pace: Pace) -> Outcome:

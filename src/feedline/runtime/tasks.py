@@ -47,6 +47,7 @@ class Outcome:
     error: BaseException | None = None
     place: Place | None = None
     kept: Sequence[tuple[Any, Indices, list[Any]]] = ()  # for caches
+    waited: bool = False  # for most of that time
 
     def failure(self, chunk: Chunk) -> BaseException:
         """The error as the user should see it."""
@@ -77,11 +78,12 @@ class Attempt:
         return None
 
     def run(self) -> Outcome:
-        began = time.perf_counter()
+        began, worked = time.perf_counter(), time.thread_time()
         # Functions often change the dict that they are given, and it may be needed again.
         self.work.copies_dicts = any(op.runs_user_code for op in self.chunk.ops())
         try:
-            return Outcome(self.chunk.compute(self.work), time.perf_counter() - began, kept=self.work.kept)
+            values, seconds = self.chunk.compute(self.work), time.perf_counter() - began
+            return Outcome(values, seconds, kept=self.work.kept, waited=time.thread_time() - worked < seconds / 2)
         except Exception as error:
             return Outcome(error=error, place=self.place())
         finally:

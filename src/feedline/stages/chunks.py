@@ -64,6 +64,7 @@ class Op:
     runs_user_code = True  # may hold the GIL, and may not be thread-safe
     works_in_strips = False  # returns a list, and loses little by getting a few elements at a time
     fewest_in_a_task = 1
+    awaits = False
     seeds_globals = False  # so it must not share a process with the training loop while that runs
 
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:

@@ -16,7 +16,19 @@ from feedline.stages.horizon import horizon_of
 from feedline.stages.map import Call
 from feedline.stages.pieces import Mark, Piece, Position
 from feedline.stages.stage import Context, StreamOperator
-from feedline.stages.values import Fields, Values, children, concatenate, is_structure, pick, rebuild, rows
+from feedline.stages.values import (
+    Fields,
+    Values,
+    children,
+    concatenate,
+    estimate_bytes,
+    is_structure,
+    pick,
+    rebuild,
+    rows,
+)
+
+_WORTH_JOINING = 1024  # bytes in a sample
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,12 @@ class Unbatch(Op):
     def apply(self, values: Values, extras: Sequence[Any], done: list[Any], work: Work) -> Values:
         for batch in rows(values):
             done.append(_columns(batch))
-        return Expanded(concatenate(done[:]), np.fromiter(map(len, done), np.int64, len(done)))
+        # Small batches join into longer columns. Large ones would cost more to copy than to view row by row.
+        large = estimate_bytes(done[0]) > _WORTH_JOINING * len(done[0])
+        return Expanded(
+            concatenate(list(map(rows, done)) if large and len(done) > 1 else done[:]),
+            np.fromiter(map(len, done), np.int64, len(done)),
+        )
 
 
 def _columns(batch: Any) -> Values:

@@ -15,12 +15,12 @@ from feedline.stages.chunks import Ready
 from feedline.stages.pieces import Piece, Position
 from feedline.stages.snapshots import freeze, thaw
 from feedline.stages.stage import Context, Stage
-from feedline.stages.values import estimate_bytes
+from feedline.stages.values import estimate_bytes, new_bytes
 
 _log = logging.getLogger("feedline")
 
 _PIECE_SECONDS = 0.001
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 4 << 20
 _MOST_IN_A_PIECE = 4096
 _SPENT = (
     "fl.iterate was given an iterator, which can be read only once. For more than one pass, give it the "
@@ -75,15 +75,18 @@ class Iterate(Stage):
         context.runtime.report(whereabouts)
         iterator, keeper = self._start(count, state, context)
         # In the caller's thread, nothing is read before it is needed: the source may depend on the caller.
-        ahead = context.runtime.in_background or type(self.source) in (list, tuple, range)
+        at_hand = type(self.source) in (list, tuple, range)
+        ahead = context.runtime.in_background or at_hand
         size, ended = context.stride, False
         while not ended:
             items, states, failure = [], [], None
             size = min(size, context.needed - count) if context.needed > count else size
-            deadline = perf_counter() + _PIECE_SECONDS if ahead else inf
+            began = perf_counter()
+            deadline = began + _PIECE_SECONDS if ahead else inf
             context.runtime.report(whereabouts)
             try:
-                for item in islice(iterator, size):
+                items += islice(iterator, size if at_hand else 0)  # nothing there can be slow
+                for item in islice(iterator, size - len(items)):
                     if keeper is not None:
                         states.append(state := freeze(keeper.state_dict()))
                     items.append(item)
@@ -96,7 +99,8 @@ class Iterate(Stage):
                 failure = error
             if items:
                 history.gave_any = True
-                fitting = _PIECE_BYTES * len(items) // estimate_bytes(items) if ahead else 0
+                cost = new_bytes(estimate_bytes(items), perf_counter() - began) if ahead else inf
+                fitting = int(_PIECE_BYTES * len(items) / cost)
                 size = max(min(fitting, 4 * size, _MOST_IN_A_PIECE), context.stride)
                 yield Piece(Ready(items, partial(_name, count)), count, partial(_mark, count, states))
             count += len(items)

@@ -31,7 +31,6 @@ class Call(Op):
 
     works_in_strips = True
     needs_indices = False
-    awaits = False
 
     def __init__(self, method: str, function: Callable[..., Any]) -> None:
         if not callable(function):

@@ -99,13 +99,18 @@ class Pad:
         dtypes = {array.dtype for array in filled}
         dtype = holding_fill(np.result_type(*dtypes) if dtypes else np.dtype(np.int64), fill)
         rest = tuple(map(max, zip(*{array.shape[1:] for array in filled}, strict=True)))
-        batch: Any = np.full((len(sizes), length, *rest), fill, dtype)
+        batch: Any = np.zeros((len(sizes), length, *rest), dtype)  # zeros come cheaper than any other fill
+        if fill:
+            batch.fill(fill)
         for at, array in enumerate(arrays):
             if rest and len(array):
                 batch[(at, *map(slice, array.shape))] = array
             elif len(array):
                 batch[at, : len(array)] = array
-        return batch, np.arange(length) < sizes[:, None]
+        # Each row of the mask is a stretch of one long step from true to false.
+        step = np.zeros(2 * length, bool)
+        step[:length] = True
+        return batch, np.ndarray((length + 1, length), bool, step, strides=(1, 1))[length - sizes]
 
 
 def _with_more_rows(batch: Any, missing: int, fill: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,12 +14,14 @@ from feedline.errors import CannotTravel, StateError, StorageError, WorkerError
 from feedline.order.seeds import Indices, Scope
 from feedline.stages.chunks import Applied, Chunk, Op, Work, join
 from feedline.stages.failures import failure_in
-from feedline.stages.pieces import Piece, Position, counted_mark
+from feedline.stages.pieces import Cursor, Piece, Position, counted_mark
 from feedline.stages.stage import Context, Operator, Stage, StreamOperator
 from feedline.stages.values import Values
 
 _log = logging.getLogger("feedline")
 
+_SCRAP = 1024  # elements
+_GATHER_SECONDS = 0.002
 _NOT_THE_SAMPLES_FAULT = (
     StorageError,
     StateError,
@@ -54,8 +57,19 @@ class SkipErrors(StreamOperator):
 
     def open(self, position: Position, context: Context) -> Iterator[Piece]:
         count, failures, inner = position or (0, 0, None)
-        pieces = self.parent.open(inner, replace(context, tolerant=True))
-        for piece in context.runtime.compute(pieces, tolerant=True):
+        pieces = context.runtime.compute(self.parent.open(inner, replace(context, tolerant=True)), tolerant=True)
+        cursor, last_output = Cursor(self._good(pieces, count, failures)), 0.0
+        while available := cursor.fill(1):
+            # Frequent failures cut the stream into scraps, which cost less to hand over together.
+            while cursor.last_piece_size < _SCRAP and time.monotonic() < last_output + _GATHER_SECONDS:
+                if not context.runtime.in_background or available == (available := cursor.fill(available + 1)):
+                    break
+            yield cursor.read(available)
+            last_output = time.monotonic()
+        cursor.raise_if_failed()
+
+    def _good(self, pieces: Iterator[Piece], count: int, failures: int) -> Iterator[Piece]:
+        for piece in pieces:
             if error := failure_in(piece.chunk):
                 failures += 1
                 if not _tolerates("skip_errors", error, failures, self.limit):

@@ -21,6 +21,7 @@ Selection: TypeAlias = slice | Indices
 
 _SAMPLED = 5
 _OBJECT_BYTES = 40
+_FASTEST_FILL = 20e9  # bytes a second
 _IMMUTABLE = {int, float, bool, str, bytes, type(None)}
 
 
@@ -154,6 +155,11 @@ def same(one: Any, other: Any, tolerance: float = 0) -> bool:
     if one.dtype.kind in "fc":
         return np.allclose(one, other, tolerance, tolerance / 100, equal_nan=True)
     return one.dtype.kind == "O" or np.array_equal(one, other)
+
+
+def new_bytes(size: float, seconds: float) -> float:
+    """How much of `size` can be new memory, if it took `seconds` to produce. The rest was there already."""
+    return min(size, seconds * _FASTEST_FILL) + 1
 
 
 def estimate_bytes(value: Any, depth: int = 6) -> int:
