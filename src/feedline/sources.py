@@ -8,7 +8,7 @@ from feedline.arguments import whole_number
 from feedline.dataset import IterDataset, MapDataset
 from feedline.formats import resolve
 from feedline.order.seeds import Seed, digest
-from feedline.stages.iterate import Iterate
+from feedline.stages.iterate import Iterate, NodeSource
 from feedline.stages.sources import Range, Read, source_of
 from feedline.stages.stream import Stream
 from feedline.storage.paths import Paths
@@ -45,7 +45,8 @@ def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]
     """
     if not (isinstance(iterable, Iterable) or callable(iterable) or hasattr(iterable, "__getitem__")):
         raise TypeError(f"fl.iterate needs an iterable or a generator function, not a {type(iterable).__name__}.")
-    return IterDataset(Iterate(iterable))
+    is_node = hasattr(iterable, "reset") and hasattr(iterable, "get_state")
+    return IterDataset(Iterate(NodeSource(iterable) if is_node else iterable))
 
 
 def read(paths: Paths, format: Format | None = None) -> MapDataset[Any]:

@@ -44,6 +44,30 @@ def is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
+class NodeSource:
+    """A node of `feedline.nodes` or of torchdata as an iterable with a state."""
+
+    def __init__(self, node: Any) -> None:
+        self._node, self._loaded = node, None
+        self._is_used = self._is_fresh = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._loaded is not None or not self._is_fresh:
+            self._node.reset(self._loaded)
+        self._loaded, self._is_used, self._is_fresh = None, True, False
+        iterator: Iterator[Any] = iter(self._node)
+        return iterator
+
+    def state_dict(self) -> Any:
+        if not self._is_used:  # it has no state until it is reset, and a second reset may count as an epoch
+            self._node.reset(None)
+            self._is_used = self._is_fresh = True
+        return self._node.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._loaded = state
+
+
 @dataclass(frozen=True, eq=False)
 class Iterate(Stage):
     """Its position is the elements so far, and the source's own state after them if it has one."""
