@@ -169,3 +169,13 @@ def test_functions_see_the_globals_that_worker_init_sets_and_cached_helpers(tmp_
         print(list(fl.Loader(dataset, workers=2, method="process", worker_init=init)))
     """
     assert run_script(tmp_path, program) == "[7, 9, 11]\n"
+
+
+def test_workers_start_when_the_users_quota_for_pipes_is_spent(monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+
+    def refuse(*arguments):
+        raise PermissionError
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    assert places(fl.source([bytes(10**6)] * 3).map(len), **PROCESSES) == [10**6] * 3

@@ -1,5 +1,6 @@
 """The pool of processes. Each is a fresh interpreter, minded by a thread that replaces it if it dies."""
 
+import importlib
 import json
 import os
 import pickle
@@ -283,7 +284,7 @@ def _spawn(arguments: list[Any]) -> tuple[subprocess.Popen[bytes], Channel]:
             courier, far = socket.socketpair()
             far_courier, stdout = childs_ends.enter_context(far).fileno(), os.dup(1)
             childs_ends.callback(os.close, stdout)
-            options = {"pass_fds": (far_courier, stdout), "pipesize": _PIPE_BYTES}
+            options = {"pass_fds": (far_courier, stdout)}
         setup = json.dumps([list(map(str, sys.path)), sys.argv, stdout, far_courier, *arguments])
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOTSTRAP],
@@ -294,4 +295,9 @@ def _spawn(arguments: list[Any]) -> tuple[subprocess.Popen[bytes], Channel]:
             **options,
         )
     assert process.stdout and process.stdin
+    if courier:
+        for pipe in (process.stdin, process.stdout):
+            with suppress(PermissionError):  # many ranks can use up a user's quota; small pipes work too
+                fcntl = importlib.import_module("fcntl")  # Windows has none
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     return process, Channel(process.stdout, process.stdin, courier)
