@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Segment:
     owner: object  # frees the memory when it is collected
     number: int = 0  # by which a worker and its loader both know it; 0 if they do not
     last_used: int = 0
+    lease: "Callable[[], Lease | None]" = lambda: None  # the arena's current one, held weakly
 
 
 class Lease:
@@ -65,6 +67,7 @@ class Arena:
         with self._lock:
             segment = self._take(-(-size // step) * step)
         lease = Lease(segment, lambda: self._returned.append(segment))
+        segment.lease = weakref.ref(lease)
         return np.asarray(lease)[:size].view(dtype).reshape(shape)
 
     def close(self) -> None:

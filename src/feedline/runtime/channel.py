@@ -49,9 +49,12 @@ class Channel:
         finally:
             os.close(descriptors[0])
 
-    def close(self) -> None:
-        with suppress(OSError):  # a message to a dead worker may be half written
+    def abandon(self) -> None:
+        with suppress(OSError):  # a message to a dead process may be half written
             self._outgoing.close()
+
+    def close(self) -> None:
+        self.abandon()
         self._incoming.close()
         if self._courier:
             self._courier.close()

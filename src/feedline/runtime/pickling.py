@@ -9,6 +9,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -19,9 +20,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tblib import pickling_support
 
-from feedline.extras import require
 from feedline.runtime.likeness import likeness
+from feedline.runtime.tensors import reduce_tensor
 from feedline.stages.chunks import Op
+from feedline.stages.values import is_tensor
 
 BufferCallback = Callable[[pickle.PickleBuffer], bool]
 
@@ -81,11 +83,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (thing.__wrapped__, thing.cache_parameters())
         if kind is CodeType:  # cloudpickle would drop the file's name, and with it the source in tracebacks
             return marshal.loads, (marshal.dumps(thing),)
-        if kind is getattr(sys.modules.get("torch"), "Tensor", None):
-            try:  # torch's own way copies all of the storage behind a view, through a zip file
-                return _tensor, (thing.numpy(),)
-            except (TypeError, RuntimeError):
-                return NotImplemented
+        if is_tensor(thing):
+            return reduce_tensor(thing)
         # `from random import randint` must reach the worker's generator, not a copy of ours.
         if kind is random.Random and thing is _python_generator():
             return _python_generator, ()
@@ -114,6 +113,17 @@ class _DefinitionPickler(_Pickler):
         if type(thing) in (np.ndarray, np.memmap) and (reopening := _as_view_of_file(thing)):
             return reopening
         return super().reducer_override(thing)
+
+
+class _ByNamePickler(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        return reduce_tensor(thing) if is_tensor(thing) else NotImplemented
+
+
+def dump_by_name(reply: Any, on_buffer: BufferCallback | None = None) -> bytes:
+    """For a worker that has the program's own modules and classes."""
+    _ByNamePickler(out := io.BytesIO(), 5, buffer_callback=on_buffer).dump(reply)
+    return out.getvalue()
 
 
 def dump_request(request: Any, alike: dict[Any, Op]) -> tuple[bytes, dict[int, Any]]:
@@ -149,32 +159,35 @@ def load_definition(data: bytes, buffers: list[NDArray[Any]]) -> dict[int, Any]:
     return things
 
 
-def dump_error(error: BaseException) -> bytes:
+def dump_error(error: BaseException, dump: Callable[[Any], bytes] = dump_reply) -> bytes:
     """With its traceback and causes. If it holds something that cannot travel, its type and text still do."""
-    try:
+    with suppress(Exception):
         pickling_support.install(error)
-        pickle.loads(data := dump_reply(error))
-    except Exception:
-        return dump_reply(_Remains(error))
-    return data
+        pickle.loads(data := dump(error))
+        return data
+    for kind in type(error).__mro__:
+        with suppress(Exception):
+            return dump(_Remains(kind, error))
+    raise error
 
 
 class _Remains:
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
+    def __init__(self, kind: type, error: BaseException) -> None:
+        self._kind, self._error = kind, error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bare_error, (type(self._error), str(self._error), self._error.__traceback__)
+        error = self._error
+        return (
+            _bare_error,
+            (self._kind, str(error), error.__traceback__),
+            {"__notes__": getattr(error, "__notes__", [])},
+        )
 
 
 def _bare_error(kind: type[BaseException], text: str, traceback: Any) -> BaseException:
     error = kind.__new__(kind)
     error.args = (text,)
     return error.with_traceback(traceback)
-
-
-def _tensor(array: NDArray[Any]) -> Any:
-    return require("torch", "torch").from_numpy(array)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -12,18 +12,15 @@ import threading
 import weakref
 from collections import deque
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from feedline.errors import CannotTravel, WorkerError
 from feedline.runtime import host
-from feedline.runtime.arena import Lease, Segment
 from feedline.runtime.channel import HELLO, Channel
+from feedline.runtime.lending import Borrower
 from feedline.runtime.pickling import dump_definition, dump_request
-from feedline.runtime.shared import Mapping, new_memory
+from feedline.runtime.shared import new_memory
 from feedline.runtime.tasks import Outcome, Place, Task, settle
 from feedline.runtime.threads import join_threads, start_thread
 from feedline.stages.chunks import Op
@@ -38,15 +35,9 @@ os.dup2(stdout, 1)
 from feedline.runtime.worker import main
 main(*pipes, *arguments)
 """
-_ENVIRONMENT = {
-    **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1"),
-    # By default glibc hands freed memory back at once, and each large sample then faults in fresh pages.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-}
+_ENVIRONMENT = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 _PIPE_BYTES = 1 << 20
 _WORTH_SHARING = 1 << 20
-_MOST_MAPPINGS = 20_000  # Linux allows a process 65,530
 
 
 @dataclass(frozen=True)
@@ -132,14 +123,12 @@ def _cannot_travel(task: Task, reason: str) -> CannotTravel:
     )
 
 
-@dataclass
-class _Link:
+class _Link(Borrower):
     """One life of a worker process."""
 
-    channel: Channel
-    defined: set[int] = field(default_factory=set)
-    segments: dict[int, Segment] = field(default_factory=dict)
-    released: deque[int] = field(default_factory=deque)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self.defined: set[int] = set()
 
     def define(self, needs: dict[int, _Definition]) -> None:
         for number, known in needs.items():
@@ -153,17 +142,7 @@ class _Link:
     def send(self, job: _Job) -> None:
         with suppress(OSError):  # the worker has died; its minder is about to see that
             self.define(job.needs)
-            released = [self.released.popleft() for _ in range(len(self.released))]
-            self.channel.send("task", released, list(job.needs), job.deaths > 0, body=job.data)
-
-    def borrow(self, lent: list[tuple[int, int, int, int]]) -> list[Any]:
-        segments = {token: self.segments[number] for token, number, _, _ in lent}
-        whole = {
-            token: np.asarray(Lease(segment, partial(self.released.append, token)))
-            for token, segment in segments.items()
-        }
-        views = [whole[token][offset : offset + size] for token, _, offset, size in lent]
-        return views if len(Mapping.live) < _MOST_MAPPINGS else [view.copy() for view in views]
+            self.channel.send("task", self.released(), list(job.needs), job.deaths > 0, body=job.data)
 
 
 class _Minder:
@@ -210,7 +189,7 @@ class _Minder:
             if not self._stopped and HELLO in iter(process.stdout.readline, b""):  # type: ignore[union-attr]
                 link = self._introduce(_Link(channel))
                 while True:
-                    self._handle(link, *channel.receive())
+                    self._handle(link, *link.receive())
         except (EOFError, BrokenPipeError):
             pass
         finally:
@@ -233,10 +212,6 @@ class _Minder:
 
     def _handle(self, link: _Link, header: tuple[Any, ...], body: bytes) -> None:
         match header:
-            case "segment", number, size:
-                link.segments[number] = link.channel.receive_memory(size)
-            case "drop", number:
-                del link.segments[number]
             case "at", place if self.jobs:
                 self.jobs[0].place = place
                 self.jobs[0].task.place = lambda: place
@@ -246,7 +221,7 @@ class _Minder:
             case "done", seconds, error, place, lent:
                 task = self.jobs.popleft().task
                 try:
-                    values, kept = pickle.loads(body, buffers=link.borrow(lent))
+                    values, kept = link.load(body, lent)
                     settle(task, Outcome(values, seconds, error and pickle.loads(error), place, kept))
                 except Exception as trouble:
                     settle(task, None, _cannot_travel(task, f"{type(trouble).__name__}: {trouble}"))
@@ -261,11 +236,14 @@ class _Minder:
             job.place = None
             return
         self.jobs.popleft()
-        how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
         when = "on one element" if job.place else "before it came to an element"
-        advice = "The system may be out of memory." if status == -9 else "To see why, run with workers=0."
-        error = WorkerError(f"A worker died twice {when} ({how}). {advice}")
+        error = WorkerError(f"A worker died twice {when} {cause_of_death(status)}")
         settle(job.task, Outcome(error=error, place=job.place))
+
+
+def cause_of_death(status: int) -> str:
+    how = f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+    return f"({how}). " + ("The system may be out of memory." if status == -9 else "To see why, run with no workers.")
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -60,3 +60,11 @@ def die_with_parent() -> None:
     """Has the kernel kill this process when the thread that started it ends, even in the middle of C code."""
     set_parent_death_signal, sigkill = 1, 9
     _libc().prctl(set_parent_death_signal, ctypes.c_ulong(sigkill))
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands freed memory back at once, and each large sample then faults in fresh pages."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(_libc(), "mallopt", None):  # musl has none
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 256 << 20)

@@ -1,6 +1,5 @@
 """The program that a worker process runs."""
 
-import itertools
 import os
 import pickle
 import signal
@@ -14,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.runtime.arena import SMALLEST, Arena, Lease, Segment, private_segment
+from feedline.runtime.arena import Lease
 from feedline.runtime.channel import HELLO, Channel
+from feedline.runtime.lending import Lender
 from feedline.runtime.pickling import dump_error, dump_reply, load_definition
-from feedline.runtime.shared import die_with_parent, map_memory, new_memory
+from feedline.runtime.shared import die_with_parent, keep_freed_memory
 from feedline.runtime.tasks import Attempt, Outcome
 from feedline.runtime.threads import start_thread
 from feedline.stages.chunks import Chunk, Work
@@ -31,6 +31,7 @@ def main(
     sys.setswitchinterval(0.0005)  # the loader waits while it writes a task, so take it in soon
     if courier is not None:
         die_with_parent()
+        keep_freed_memory()
     carrier = None if courier is None else socket.socket(fileno=courier)
     replies = os.fdopen(outgoing, "wb")
     try:
@@ -44,13 +45,6 @@ def main(
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-
-
-def _lendable(array: Any) -> Lease | None:
-    """The lease behind an array, if that is on a segment that the loader has mapped too."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return array if isinstance(array, Lease) and array.segment.number else None
 
 
 class _Announcing(list[Any]):
@@ -85,11 +79,7 @@ class _Worker:
         self._initialised = False  # worker_init may have seeded the generators on purpose
         self._failed_init: BaseException | None = None
         self._attempt: Attempt | None = None
-        self._numbers = itertools.count(1)
-        self._lent: dict[int, Lease] = {}  # until the loader says that its last view is gone
-        self._arena = Arena(spare_bytes, private_segment)
-        if channel.shares_memory:
-            self._arena = Arena(spare_bytes, self._share, lambda segment: channel.send("drop", segment.number))
+        self._lender = Lender(channel, spare_bytes)
 
     def serve(self, heartbeat: float | None) -> None:
         start_thread(self._listen, "listener")
@@ -105,8 +95,7 @@ class _Worker:
             while True:
                 header, body = self._channel.receive()
                 if header[0] == "task":
-                    for token in header[1]:
-                        del self._lent[token]
+                    self._lender.take_back(header[1])
                 self._inbox.put((header, body))
         finally:
             os._exit(0)  # the loader is gone
@@ -148,7 +137,7 @@ class _Worker:
                 raise pickle.UnpicklingError(self._failed_definitions[number])
             outcome = self._compute(pickle.loads(body), one_by_one)
             error = outcome.error and dump_error(outcome.error)
-            data, lent = self._pack((outcome.values, outcome.kept))
+            data, lent = self._lender.pack((outcome.values, outcome.kept), dump_reply)
         except Exception as trouble:
             self._channel.send("unfit", f"{type(trouble).__name__}: {trouble}")
             return
@@ -159,50 +148,12 @@ class _Worker:
     def _compute(self, chunk: Chunk, one_by_one: bool) -> Outcome:
         if self._failed_init:
             return Outcome(error=self._failed_init)
-        work = Work(self._arena.empty, self._peers)
+        work = Work(self._lender.arena.empty, self._peers)
         if one_by_one:
-            work = _AnnouncingWork(self._arena.empty, self._peers, one_by_one=True)
+            work = _AnnouncingWork(self._lender.arena.empty, self._peers, one_by_one=True)
             work.announce = self._announce
         self._attempt = Attempt(chunk, work)
         try:
             return self._attempt.run()
         finally:
             self._attempt = None
-
-    def _pack(self, values: Any) -> tuple[bytes, list[tuple[int, int, int, int]]]:
-        """Pickles `values` without their large arrays, which are lent: as token, segment, offset and size."""
-        large: list[memoryview] = []
-
-        def travels_inline(buffer: pickle.PickleBuffer) -> bool:
-            memory = buffer.raw()
-            if memory.nbytes < SMALLEST // 4 and not _lendable(memory.obj):
-                return True
-            large.append(memory)
-            return False
-
-        data = dump_reply(values, travels_inline if self._channel.shares_memory else None)
-        leases = [_lendable(memory.obj) for memory in large]
-        arrays = [np.frombuffer(memory, np.uint8) for memory in large]
-        strangers = [at for at, lease in enumerate(leases) if lease is None]
-        if strangers:  # built by the user's code in its own memory: one copy brings them all into a segment
-            starts = list(itertools.accumulate((-(-len(arrays[at]) // 64) * 64 for at in strangers), initial=0))
-            block = self._arena.empty((max(starts[-1], SMALLEST),), np.uint8)
-            for at, start in zip(strangers, starts, strict=False):
-                block[start : start + len(arrays[at])] = arrays[at]
-                arrays[at], leases[at] = block[start : start + len(arrays[at])], _lendable(block)
-        tokens = {lease: next(self._numbers) for lease in leases if lease}
-        self._lent.update({token: lease for lease, token in tokens.items()})
-        return data, [
-            (tokens[lease], lease.segment.number, array.ctypes.data - lease.segment.address, len(array))
-            for lease, array in zip(filter(None, leases), arrays, strict=True)
-        ]
-
-    def _share(self, size: int) -> Segment:
-        descriptor = new_memory(size)
-        try:
-            segment = map_memory(descriptor, size)
-            segment.number = next(self._numbers)
-            self._channel.send("segment", segment.number, size, descriptor=descriptor)
-        finally:
-            os.close(descriptor)
-        return segment

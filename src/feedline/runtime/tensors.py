@@ -1,0 +1,45 @@
+"""Pickles tensors as plain memory. torch's own way copies all of the storage behind a view, through a zip file."""
+
+import sys
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+
+from feedline.extras import require
+
+
+def reduce_tensor(tensor: Any) -> Any:
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is not torch.Tensor or tensor.__dict__:
+        ordinary = kind.__reduce_ex__ is torch.Tensor.__reduce_ex__ and kind.__getstate__ is object.__getstate__
+        if not ordinary or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.requires_grad:
+            return NotImplemented
+        return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, tensor.__dict__)
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        if tensor.dtype is torch.bfloat16 and tensor.layout is torch.strided and not tensor.requires_grad:
+            return _as_bfloat16, (tensor.view(torch.int16),)
+        return NotImplemented
+    if array.flags.c_contiguous:
+        return _tensor, (PickleBuffer(array), array.dtype.str, array.shape)
+    axes = np.argsort([-stride for stride in array.strides], kind="stable")  # keeps a layout such as channels-last
+    array = np.ascontiguousarray(array.transpose(axes))
+    return _tensor, (PickleBuffer(array), array.dtype.str, array.shape, axes.argsort().tolist())
+
+
+def _tensor(memory: Any, dtype: str, shape: tuple[int, ...], axes: list[int] | None = None) -> Any:
+    torch = sys.modules.get("torch") or require("torch", "torch")
+    array = np.ndarray(shape, dtype, memory)
+    return torch.from_numpy(array.transpose(axes) if axes else array)
+
+
+def _as_subclass(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
+    tensor = tensor.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _as_bfloat16(tensor: Any) -> Any:
+    return tensor.view(sys.modules["torch"].bfloat16)
