@@ -127,7 +127,6 @@ def split(transform: Any) -> Split | None:
     return None
 
 
-@lru_cache(maxsize=256)
 def name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
