@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from feedline.arguments import one_of, whole_number
+from feedline.errors import StateError
 from feedline.extras import require
 from feedline.nodes.base import BaseNode, State, T
 
@@ -27,13 +28,15 @@ class _Sampler(BaseNode[T]):
         if not source_nodes:
             raise ValueError("source_nodes is empty. Give at least one node.")
         self.source_nodes, self.stop_criteria = source_nodes, stop_criteria
-        self._turns = 0
+        self.dataset_names, self._turns = list(source_nodes), 0
 
     def _choose(self, turn: int) -> str:
         raise NotImplementedError
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
+        if initial_state and initial_state["sources"].keys() != self.source_nodes.keys():
+            raise StateError(f"The state is of the sources {list(initial_state['sources'])}, not {self.dataset_names}.")
         self._turns = initial_state["turns"] if initial_state else 0
         self._ended = set(initial_state["ended"] if initial_state else ())
         for name, node in self.source_nodes.items():
@@ -45,7 +48,7 @@ class _Sampler(BaseNode[T]):
 
     def _take(self) -> tuple[str, Any]:
         cycles = self.stop_criteria != StopCriteria.ALL_DATASETS_EXHAUSTED
-        while not self._is_over():
+        while not (self._ended and self._is_over()):
             name = self._choose(self._turns)
             self._turns += 1
             for element in self.source_nodes[name] if cycles or name not in self._ended else ():
@@ -76,10 +79,10 @@ class MultiNodeRoundRobinSampler(_Sampler[Any]):
         if not isinstance(source_nodes, Mapping):
             source_nodes = {f"ds_{number}": node for number, node in enumerate(source_nodes)}
         super().__init__(source_nodes, stop_criteria)
-        self.tag_output, self._names = tag_output, list(source_nodes)
+        self.tag_output = tag_output
 
     def _choose(self, turn: int) -> str:
-        return self._names[turn % len(self._names)]
+        return self.dataset_names[turn % len(self.dataset_names)]
 
     def next(self) -> Any:
         name, element = self._take()
@@ -105,6 +108,8 @@ class MultiNodeWeightedSampler(_Sampler[T]):
             raise ValueError(f"Every weight must be a number above 0, not {dict(weights)}.")
         if rank is None or world_size is None:
             rank, world_size = _rank_and_world_size()
+            if not 0 <= rank < world_size:
+                raise ValueError(f"RANK is {rank} and WORLD_SIZE is {world_size}. Set both, or pass them.")
         self.weights, self.rank, self.world_size, self.seed = weights, rank, world_size, whole_number("seed", seed)
         self._torch, self._epoch = require("torch", "torch"), 0
 

@@ -6,12 +6,16 @@ from itertools import islice
 from typing import Any
 
 from feedline.arguments import optional_count, whole_number
+from feedline.errors import StateError
 from feedline.extras import require
-from feedline.nodes.base import BaseNode, State, T
+from feedline.nodes.base import BaseNode, State, T, is_unordered
 from feedline.order.seeds import combine, digest
+from feedline.stages.values import detached
 
 
 class _OnSource(BaseNode[T]):
+    SOURCE_KEY = "source"
+
     def __init__(self, source: BaseNode[Any]) -> None:
         self.source = source
 
@@ -26,8 +30,25 @@ class _OnSource(BaseNode[T]):
 def call(function: Callable[[Any], Any], value: Any) -> Any:
     try:
         return function(value)
-    except StopIteration as error:  # it would pass for the end of the epoch
-        raise RuntimeError("A function raised StopIteration.") from error
+    except StopIteration as error:
+        raise not_an_end(error) from error
+
+
+def not_an_end(error: Exception) -> Exception:
+    """A function's StopIteration would pass for the end of the epoch."""
+    if not isinstance(error, StopIteration):
+        return error
+    replacement = RuntimeError("A function raised StopIteration.")
+    replacement.__cause__ = error
+    return replacement
+
+
+def _copy(element: Any) -> Any:
+    """For an element that a state holds too: later nodes may change theirs in place."""
+    try:
+        return detached(element)
+    except (TypeError, RuntimeError):  # an open file, say; no checkpoint can hold that either
+        return element
 
 
 class Mapper(_OnSource[T]):
@@ -73,26 +94,38 @@ def Collator(
 
 
 class Unbatcher(_OnSource[T]):
+    """Resumes by reading the open batch again. If that might be another batch, the state holds it instead."""
+
     def __init__(self, source: BaseNode[Sequence[T]]) -> None:
         super().__init__(source)
 
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
+        self._keeps_batch = is_unordered(self.source)
         self._given = initial_state["given"] if initial_state else 0
-        self._before = initial_state["source"] if initial_state else None
-        self._batch: Sequence[T] = next(self.source) if self._given else ()
+        self._mark = dict(initial_state or {})
+        self._batch: Sequence[T] = ()
+        if self._given:
+            self._batch = _copy(self._mark["batch"]) if "batch" in self._mark else next(self.source, ())
+            if len(self._batch) < self._given:
+                raise StateError(f"The state is {self._given} elements into a batch that has {len(self._batch)}.")
 
     def next(self) -> T:
         while self._given >= len(self._batch):
-            self._batch, self._given, self._before = (), 0, self.source.state_dict()
-            self._batch = next(self.source)
+            self._batch, self._given = (), 0
+            if self._keeps_batch:
+                self._batch = next(self.source)
+                self._mark = {"source": self.source.state_dict(), "batch": _copy(self._batch)}
+            else:
+                self._mark = {"source": self.source.state_dict()}
+                self._batch = next(self.source)
         self._given += 1
         return self._batch[self._given - 1]
 
     def get_state(self) -> State:
         if self._given < len(self._batch):
-            return {"source": self._before, "given": self._given}
-        return {**super().get_state(), "given": 0}
+            return {**self._mark, "given": self._given}
+        return {"source": self.source.state_dict(), "given": 0}
 
 
 class Header(_OnSource[T]):
@@ -158,6 +191,7 @@ class Shuffler(_OnSource[T]):
         state: State = initial_state or fresh
         self._key, self._epoch, self._draws = state["key"], state["epoch"], state["draws"]
         self._buffer: list[T] = list(state["buffer"])
+        self._is_in_a_state = bool(initial_state)
 
     def next(self) -> T:
         buffer = self._buffer
@@ -167,9 +201,11 @@ class Shuffler(_OnSource[T]):
         at = combine(combine(self._key, self._epoch), self._draws) % len(buffer)
         self._draws += 1
         buffer[at], buffer[-1] = buffer[-1], buffer[at]
-        return buffer.pop()
+        element: T = _copy(buffer.pop()) if self._is_in_a_state else buffer.pop()
+        return element
 
     def get_state(self) -> State:
+        self._is_in_a_state = True
         own = {"key": self._key, "epoch": self._epoch, "draws": self._draws, "buffer": self._buffer[:]}
         return {**super().get_state(), **own}
 
