@@ -1,5 +1,8 @@
 """Feeds training loops: the same samples in the same order whatever the workers, and an exact resume."""
 
+import importlib
+from typing import Any
+
 from feedline import testing, vision
 from feedline.building.packing import pad
 from feedline.combinations import concatenate, interleave, join, lanes, mix, zip
@@ -41,3 +44,10 @@ __all__ = [
     "vision",
     "zip",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Other libraries' interfaces are imported when they are first used."""
+    if name in ("nodes", "torch"):
+        return importlib.import_module(f"feedline.{name}")
+    raise AttributeError(f"module 'feedline' has no attribute {name!r}")

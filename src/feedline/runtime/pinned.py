@@ -28,7 +28,8 @@ from feedline.runtime.threads import join_threads, start_thread
 from feedline.stages.chunks import Allocate
 
 # Runs in the worker, and gives the function that answers each request with any number of replies.
-Server: TypeAlias = Callable[[Allocate], Callable[[Any], Iterator[Any]]]
+# It gets memory for batches, and a function that sends a reply at once.
+Server: TypeAlias = Callable[[Allocate, Callable[[Any], None]], Callable[[Any], Iterator[Any]]]
 # Gets replies on a background thread, with the seconds and bytes that they took together.
 Deliver: TypeAlias = Callable[[list[Any], float, int], None]
 
@@ -86,10 +87,12 @@ def close_all(workers: Iterable[Pinned]) -> list[int | None]:
     return [worker.join(deadline) for worker in workers]
 
 
-def _replies(server: Server, allocate: Allocate, inbox: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+def _replies(
+    server: Server, allocate: Allocate, tell: Callable[[Any], None], inbox: Iterable[Callable[[], Any]]
+) -> Iterator[Any]:
     """All replies, with None after those to each request."""
     try:
-        answer = server(allocate)
+        answer = server(allocate, tell)
         for request in inbox:
             yield from answer(request())
             yield None
@@ -117,7 +120,9 @@ class PinnedThread:
     def _serve(self, server: Server, deliver: Deliver) -> None:
         arena = Arena(SPARE_BYTES)
         try:
-            for reply in _replies(server, arena.empty, iter(self._inbox.get, None)):
+            for reply in _replies(
+                server, arena.empty, lambda reply: deliver([reply], 0, 0), iter(self._inbox.get, None)
+            ):
                 if self._stopped:
                     return
                 if reply is not None:
@@ -182,7 +187,7 @@ class PinnedProcess:
             self._deliver([Raised(error)], 0, 0)
 
 
-def _channel(ends: tuple[socket.socket, ...]) -> Channel:
+def _channel(ends: tuple[Any, ...]) -> Channel:
     for end in ends:
         end.settimeout(None)  # whatever socket.setdefaulttimeout says
     return Channel(ends[0].makefile("rb", 1 << 17), ends[0].makefile("wb", 1 << 17), ends[1] if ends[1:] else None)
@@ -213,7 +218,7 @@ class _Resident:
         gathered: list[tuple[bytes, list[Loan]]] = []
         size = 0
         try:
-            for reply in _replies(server, self._lender.arena.empty, self._requests()):
+            for reply in _replies(server, self._lender.arena.empty, self._tell, self._requests()):
                 if self._stopped:
                     return
                 if more := reply is not None:
@@ -231,6 +236,9 @@ class _Resident:
         while (entry := self._inbox.get()) and not self._stopped:
             self._eager, self._began = entry[0], time.perf_counter()
             yield lambda: pickle.loads(entry[1])
+
+    def _tell(self, reply: Any) -> None:
+        self._channel.send("replies", _GATHER_SECONDS, 0, [self._pack(reply)])
 
     def _pack(self, reply: Any) -> tuple[bytes, list[Loan]]:
         try:

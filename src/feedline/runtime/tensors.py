@@ -10,7 +10,8 @@ from feedline.extras import require
 
 
 def reduce_tensor(tensor: Any) -> Any:
-    torch, kind = sys.modules["torch"], type(tensor)
+    torch = sys.modules["torch"]
+    kind: Any = type(tensor)
     if kind is not torch.Tensor or tensor.__dict__:
         ordinary = kind.__reduce_ex__ is torch.Tensor.__reduce_ex__ and kind.__getstate__ is object.__getstate__
         if not ordinary or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.requires_grad:
@@ -25,8 +26,8 @@ def reduce_tensor(tensor: Any) -> Any:
     if array.flags.c_contiguous:
         return _tensor, (PickleBuffer(array), array.dtype.str, array.shape)
     axes = np.argsort([-stride for stride in array.strides], kind="stable")  # keeps a layout such as channels-last
-    array = np.ascontiguousarray(array.transpose(axes))
-    return _tensor, (PickleBuffer(array), array.dtype.str, array.shape, axes.argsort().tolist())
+    dense: Any = np.ascontiguousarray(array.transpose(axes))
+    return _tensor, (PickleBuffer(dense), dense.dtype.str, dense.shape, axes.argsort().tolist())
 
 
 def _tensor(memory: Any, dtype: str, shape: tuple[int, ...], axes: list[int] | None = None) -> Any:

@@ -58,7 +58,7 @@ class Watch:
 
 def _numpy_bytes() -> object:
     """`get_state` takes fifty times as long."""
-    bits = np.random.get_bit_generator()  # type: ignore[no-untyped-call,unused-ignore]
+    bits = np.random.mtrand.get_bit_generator()  # type: ignore[no-untyped-call,unused-ignore]
     words = 624 + 1  # and the place among them
     return ctypes.string_at(bits.ctypes.state_address, 4 * words) if type(bits) is np.random.MT19937 else object()
 

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,15 +26,19 @@ def _as_text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def freeze(value: Any, put_bytes: Callable[[bytes], Any] = _as_text) -> Any:
-    """Plain values stay; anything else becomes a list that starts with its kind."""
+def freeze(
+    value: Any, put_bytes: Callable[[bytes], Any] = _as_text, special: Callable[[Any], Any] | None = None
+) -> Any:
+    """Plain values stay; anything else becomes a list that starts with its kind. `special` has the first say."""
     if type(value) in _PLAIN:
         return value
+    if special and (frozen := special(value)):
+        return frozen
     if isinstance(value, dict):
-        return ["dict", *[freeze(part, put_bytes) for item in value.items() for part in item]]
+        return ["dict", *[freeze(part, put_bytes, special) for item in value.items() for part in item]]
     if isinstance(value, (list, set)) or type(value) is tuple:
         kind = "list" if isinstance(value, list) else "set" if isinstance(value, set) else "tuple"
-        return [kind, *[member if type(member) in _PLAIN else freeze(member, put_bytes) for member in value]]
+        return [kind, *[each if type(each) in _PLAIN else freeze(each, put_bytes, special) for each in value]]
     if isinstance(value, np.generic):
         return ["scalar", freeze(np.asarray(value), put_bytes)]
     if isinstance(value, bytes):
@@ -49,12 +53,13 @@ def freeze(value: Any, put_bytes: Callable[[bytes], Any] = _as_text) -> Any:
     )
 
 
-def thaw(frozen: Any, get_bytes: Callable[[Any], bytes] = base64.b64decode) -> Any:
+def thaw(frozen: Any, get_bytes: Callable[[Any], bytes] = base64.b64decode, kinds: Mapping[str, Any] = _THAW) -> Any:
     if not isinstance(frozen, list):
         return frozen
     if frozen[0] == "bytes":
         return get_bytes(frozen[1])
-    return _THAW[frozen[0]]([thaw(part, get_bytes) if isinstance(part, list) else part for part in frozen[1:]])
+    build = kinds.get(frozen[0]) or _THAW[frozen[0]]
+    return build([thaw(part, get_bytes, kinds) if isinstance(part, list) else part for part in frozen[1:]])
 
 
 def to_bytes(value: Any) -> bytes:
