@@ -7,7 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import memory, report, scale
+from benchmarks import memory, parity, report, scale
 from benchmarks.corpus import PHOTO_SHARDS, PHOTOS, TEXT_SHARDS, make_corpus
 from benchmarks.isolation import RunFailed
 from benchmarks.operators import timing as operators
@@ -16,11 +16,12 @@ from benchmarks.rows import all_rows
 
 BUILD_FOLDER = Path(__file__).parents[1] / "build"
 ROWS = all_rows()
-MEMORY, OPERATORS, SCALE = "memory", "operators", "scale"
+MEMORY, OPERATORS, PARITY, SCALE = "memory", "operators", "parity", "scale"
 TITLES = [
     *((str(row.number), row.title) for row in ROWS),
     (OPERATORS, f"Each operator, or one as operators:NAME: {', '.join(operators.NAMES)}"),
     (SCALE, "One rank of many, merging states, and resuming far into a run"),
+    (PARITY, "The drop-in loader's time and memory over torch's, with the same arguments"),
     (MEMORY, "Peak and trend at 1x and 10x the data"),
 ]
 NAMES = list(dict(TITLES))
@@ -45,8 +46,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no row {unknown[0]}; the rows are {', '.join([*NAMES, *ONE_OPERATOR])}")
     if arguments.runs < 1 or arguments.seconds <= 0:
         parser.error("--runs and --seconds must be positive")
-    if {MEMORY, SCALE} & set(arguments.rows) and sys.platform != "linux":
-        parser.error("memory and scale need Linux; name the rows to run")
+    if {MEMORY, PARITY, SCALE} & set(arguments.rows) and sys.platform != "linux":
+        parser.error("memory, parity and scale need Linux; name the rows to run")
     for folder in (PHOTOS, PHOTO_SHARDS, TEXT_SHARDS):
         if arguments.corpus and not (arguments.corpus / folder).is_dir():
             parser.error(f"{arguments.corpus} has no folder {folder}; leave --corpus out to have one made")
@@ -84,6 +85,8 @@ def main() -> int:
             failed |= any(result.failed for result in results)
         if SCALE in arguments.rows:
             print(scale.report(arguments.runs), end="\n\n")
+        if PARITY in arguments.rows:
+            print(parity.report(arguments.runs), end="\n\n")
         if MEMORY in arguments.rows:
             print(memory.report(corpus), end="\n\n")
     except RunFailed as failure:

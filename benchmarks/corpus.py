@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import struct
 import sysconfig
 import tarfile
 import tempfile
@@ -15,10 +16,13 @@ from pathlib import Path
 PHOTOS = "photos"  # CLASS/KEY.jpg
 PHOTO_SHARDS = "photo-shards"  # the same photos as KEY.jpg, KEY.cls and KEY.json
 TEXT_SHARDS = "text-shards"  # three members of about 1 kB a sample, as *.tar and *.tar.gz
+FASHION_MNIST = "FashionMNIST"  # raw/*-ubyte, as torchvision keeps it; optional
+STAND_IN = "photo-mnist"  # holds a FashionMNIST folder made from the photos, where the real one is missing
 
 SHARD_COUNT = 8
 PHOTO_COUNT = 4_000
 TEXT_COUNT = 80_000
+MNIST_COUNTS = {"train": 60_000, "t10k": 10_000}
 # Colour photographs that are inside the wheels; each is one class.
 ORIGINALS = {
     ("skimage", "data"): [
@@ -107,6 +111,35 @@ def write_texts(corpus: Path, count: int, rng: random.Random) -> None:
     write_shards(corpus / TEXT_SHARDS, samples)
     for path in shards(corpus, TEXT_SHARDS):
         path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes(), compresslevel=6))
+
+
+def write_mnist(raw: Path, photos: Sequence[Path]) -> None:
+    """IDX files of Fashion-MNIST's size. Each image is a grey crop of a photo."""
+    import numpy as np
+    from PIL import Image
+
+    greys = np.array([Image.open(path).convert("L").resize((112, 112)) for path in photos])
+    crops = np.lib.stride_tricks.sliding_window_view(greys, (28, 28), axis=(1, 2))
+    rng = np.random.default_rng(0)
+    raw.mkdir(parents=True)
+    for prefix, count in MNIST_COUNTS.items():
+        photo, top, left = (rng.integers(size, size=count) for size in crops.shape[:3])
+        for name, array in ("images", crops[photo, top, left]), ("labels", (photo % 10).astype(np.uint8)):
+            header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            (raw / f"{prefix}-{name}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+
+
+def fashion_mnist_root(corpus: Path) -> Path:
+    """The `root` for torchvision. The stand-in is made on first use, apart, so that nobody takes it for real."""
+    if (corpus / FASHION_MNIST).is_dir():
+        return corpus
+    if not (corpus / STAND_IN).is_dir():
+        photos = sorted((corpus / PHOTOS).glob("*/*.jpg"), key=lambda path: path.name)[:200]
+        with tempfile.TemporaryDirectory(dir=corpus) as folder:
+            draft = Path(folder) / STAND_IN
+            write_mnist(draft / FASHION_MNIST / "raw", photos)
+            draft.rename(corpus / STAND_IN)
+    return corpus / STAND_IN
 
 
 def make_corpus(corpus: Path, seed: int, photos: int = PHOTO_COUNT, texts: int = TEXT_COUNT) -> None:

@@ -112,5 +112,5 @@ def rate(steps: Iterator[int], seconds: float, whole_epochs: bool) -> float:
     while True:
         total += (samples := next(steps))
         elapsed = perf_counter() - start
-        if elapsed > seconds and (samples == 0 or not whole_epochs):
+        if total and elapsed > seconds and (samples == 0 or not whole_epochs):
             return total / elapsed

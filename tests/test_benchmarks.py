@@ -16,13 +16,13 @@ import feedline as fl
 sys.path.append(str(Path(__file__).parents[1]))  # the benchmarks are not installed with the package
 
 from benchmarks import corpus as corpora
-from benchmarks import memory, report
+from benchmarks import memory, parity, report
 from benchmarks.contest import Contender, Effort, Line, Row, WrongResult, grid
 from benchmarks.isolation import RunFailed, isolated
 from benchmarks.operators import elements, timing
 from benchmarks.operators.cases import CASES
 from benchmarks.race import race
-from benchmarks.rows import all_rows, archives, operators, packing, photo_truth, resume, workers
+from benchmarks.rows import all_rows, archives, dropin, operators, packing, photo_truth, resume, workers
 from benchmarks.scale import restores
 from benchmarks.throughput import Throughput, Truth
 
@@ -196,6 +196,29 @@ def test_resuming_at_the_wrong_batch_is_refused():
 def test_feedline_passes_the_checks(corpus, number):
     row = ROWS[number]
     assert row.workload.measure(row.lines[0].contender, corpus, BRIEF) > 0
+
+
+def test_the_drop_in_loader_passes_the_checks(corpus):
+    pytest.importorskip("torchvision")
+    row = ROWS[12]
+    assert row.workload.measure(row.lines[0].contender, corpus, BRIEF) > 0
+
+
+def test_batches_that_are_not_torchs_are_refused(corpus):
+    pytest.importorskip("torchvision")
+    loader = dropin.with_torch(ROWS[10].workload.job, corpus, num_workers=0)
+    assert len(loader.dataset) == 60_000  # the stand-in, as this corpus has no Fashion-MNIST
+    images, labels = batch = next(iter(loader))
+    check = partial(dropin.check, [dropin.fingerprint(batch)])
+    check([batch])
+    for wrong in ([batch, batch], [tuple(batch)], [[images.nextafter(images + 1), labels]], [[images, labels.int()]]):
+        with pytest.raises(WrongResult):
+            check(wrong)
+
+
+def test_parity_allows_five_percent():
+    lines = parity.lines([("near", 1.04, 1), ("far", 1.06, 1)], "ms", 1e3, "slower")
+    assert lines == [["near", "1,040 ms", "1,000 ms", "1.04", "met"], ["far", "1,060 ms", "1,000 ms", "1.06", "slower"]]
 
 
 def test_wrong_packed_rows_are_refused():

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import islice
 from time import perf_counter
 
-from benchmarks.contest import Contender, Row, loader_line, require
+from benchmarks.contest import Contender, Line, Row, loader_line, require
 from benchmarks.isolation import isolated
 
 COUNT = 20_000_000
@@ -56,6 +56,14 @@ def ours(corpus):
     return fl.source(range(COUNT)).shuffle(seed=0).batch(BATCH)
 
 
+def drop_in(corpus):
+    import torch
+
+    from feedline.torch import DataLoader
+
+    return DataLoader(range(COUNT), BATCH, shuffle=True, generator=torch.Generator().manual_seed(0))
+
+
 def with_stateful_loader(corpus):
     import torch
     from torchdata.stateful_dataloader import StatefulDataLoader
@@ -68,7 +76,7 @@ ROWS = (
         17,
         "First batch after resuming half-way through 20M shuffled samples",
         Resume(batches_before=COUNT // BATCH // 2),
-        lines=(loader_line(ours, 100),),
+        lines=(loader_line(ours, 100), Line(Contender("`feedline.torch`", drop_in, "no workers"), 10)),
         peers=(Contender("StatefulDataLoader", with_stateful_loader, "no workers"),),
     ),
 )

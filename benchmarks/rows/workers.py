@@ -39,6 +39,13 @@ def ours(make_samples, corpus):
     return in_loader(partial(batched, make_samples), corpus, workers=WORKERS, method="process")
 
 
+def drop_in(make_samples, corpus, **options):
+    from feedline.torch import DataLoader
+
+    samples = make_samples()
+    return DataLoader(samples, samples.batch, **options)
+
+
 def checkpointing(corpus, take_state):
     loader = ours(SMALL, corpus)
 
@@ -103,10 +110,18 @@ def batch_size(batch):
     return len(batch["index"])
 
 
-def row(number, title, make_samples, stride, target, peers):
+def drop_in_lines(make_samples, target):
+    build = partial(drop_in, make_samples)
+    (default,) = grid("`feedline.torch`", build, num_workers=[WORKERS])
+    (persistent,) = grid("`feedline.torch`", build, num_workers=[WORKERS], persistent_workers=[True])
+    return Line(default, target), Line(persistent)
+
+
+def row(number, title, make_samples, stride, target, peers, with_drop_in=True):
     loader = Contender("`fl.Loader`", partial(ours, make_samples), f"workers={WORKERS}, method=process")
     workload = Throughput(partial(truth, make_samples), batch_size, stride)
-    return Row(number, title, workload, lines=(Line(loader, target),), peers=peers)
+    others = drop_in_lines(make_samples, target) if with_drop_in else ()
+    return Row(number, title, workload, lines=(Line(loader, target), *others), peers=peers)
 
 
 def torch_peers(make_samples, collate):
@@ -123,7 +138,9 @@ ROWS = (
     row(8, "600 kB samples from 2 processes, batch 64", LARGE, WORKERS, 5, stock_peers(LARGE)),
     SMALL_ROW,
     # Writing one's own collation changes torch's rate so much that both comparisons are shown.
-    row(9, "The same, giving torch a NumPy `collate_fn`", SMALL, 32, 10, torch_peers(SMALL, "numpy")),
+    row(
+        9, "The same, giving torch a NumPy `collate_fn`", SMALL, 32, 10, torch_peers(SMALL, "numpy"), with_drop_in=False
+    ),
     Row(
         18,
         "Row 9 with `state_dict()` after every batch",
