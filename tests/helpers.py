@@ -68,8 +68,8 @@ def numbered_tar(path, numbers, mode="w"):
     return write_tar(path, [{"__key__": f"k{n}", "cls": b"%d" % n} for n in numbers], mode)
 
 
-def start_script(folder, source, **options):
-    path = folder / "script.py"
+def start_script(folder, source, name="script.py", **options):
+    path = folder / name
     path.write_text(textwrap.dedent(source))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, str(path)], cwd=folder, **pipes, **options)

@@ -19,8 +19,6 @@ from feedline.runtime.tasks import Attempt, Outcome, Task, settle
 from feedline.stages.chunks import Allocate, Applied, Op, Ready, Work
 from feedline.stages.generators import seed_globals
 
-_forking = threading.Lock()  # a worker forked beside another would hold its sockets open, and hide its death
-
 
 def should_fork(context: str | None) -> bool:
     default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
@@ -65,7 +63,7 @@ class _Seat:
             if not self._closed:
                 self._worker = self._worker or self._fork()
                 self.jobs.append((task, request))
-                self._worker.send(request)
+                self._worker.send(request, eager=True)
 
     def leave(self) -> PinnedProcess | None:
         self._closed = True
@@ -76,8 +74,7 @@ class _Seat:
         return worker
 
     def _fork(self) -> PinnedProcess:
-        with _forking:
-            return PinnedProcess(partial(_serve, self._op), self._deliver, multiprocessing.get_context("fork"))
+        return PinnedProcess(partial(_serve, self._op), self._deliver, multiprocessing.get_context("fork"))
 
     def _deliver(self, replies: list[Any], seconds: float, size: int) -> None:
         for reply in replies:
@@ -108,7 +105,7 @@ class _Seat:
                 settle(task, None, trouble)
 
 
-def _serve(op: Op, allocate: Allocate, *_: object) -> Callable[[bytes], Iterator[Outcome]]:
+def _serve(op: Op, allocate: Allocate, tell: object) -> Callable[[bytes], Iterator[Outcome]]:
     seed_globals(None)  # or all workers, in all epochs, would draw alike
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool does not survive a fork

@@ -31,9 +31,7 @@ class Lender:
         self._lent: dict[int, Lease] = {}
         self._segments: dict[int, Segment] = {}  # by address
         self._starts = [0]
-        self.arena = Arena(spare_bytes)
-        if channel.shares_memory:
-            self.arena = Arena(spare_bytes, self._share, self._drop)
+        self.arena = Arena(spare_bytes, self._share, self._drop) if channel.shares_memory else Arena(spare_bytes)
 
     def take_back(self, tokens: list[int]) -> None:
         for token in tokens:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakSet
@@ -39,6 +40,7 @@ _GATHER_SECONDS = 0.004
 _GATHER_BYTES = 1 << 17
 
 _ends: WeakSet[socket.socket] = WeakSet()
+_starting = threading.Lock()  # a worker forked beside another would hold its end open
 
 
 def _close_inherited_ends() -> None:
@@ -72,7 +74,7 @@ class Died:
 
 class Pinned(Protocol):
     def send(self, request: Any, eager: bool = False) -> None:
-        """Unless `eager`, quick replies to one request may be gathered into one message."""
+        """Unless `eager`, replies that come within a few milliseconds are gathered into one message."""
 
     def stop(self) -> None: ...
 
@@ -136,27 +138,28 @@ class PinnedThread:
 
 class PinnedProcess:
     def __init__(self, server: Server, deliver: Deliver, context: Any) -> None:
-        pairs = [socket.socketpair() for _ in range(2 if host.is_tuned() else 1)]
-        self._ends, far = zip(*pairs, strict=True)
-        _ends.update(self._ends)
         # The kernel's signal is tied to the thread that forks, and only the main one is sure to last.
         tied = host.is_tuned() and threading.current_thread() is threading.main_thread()
-        self._process = context.Process(target=_main, args=([server], far, tied), daemon=True)
-        try:
-            self._process.start()
-        except BaseException:
-            far += self._ends
-            raise
-        finally:
-            for end in far:
-                end.close()
+        with _starting:
+            pairs = [socket.socketpair() for _ in range(2 if host.is_tuned() else 1)]
+            self._ends, far = zip(*pairs, strict=True)
+            _ends.update(self._ends)
+            try:
+                self._process = context.Process(target=_main, args=([server], far, tied), daemon=True)
+                self._process.start()
+            except BaseException:
+                far += self._ends
+                raise
+            finally:
+                for end in far:
+                    end.close()
         self._borrower, self._deliver = Borrower(_channel(self._ends)), deliver
         self._threads: list[threading.Thread] = []
 
     def send(self, request: Any, eager: bool = False) -> None:
         if not self._threads:  # only now, so that its siblings are not forked from a process with threads
             self._threads.append(start_thread(self._mind, "minder"))
-        body = pickle.dumps(request, 5)
+        body = dump_by_name(request)
         with suppress(OSError):  # it has died, and the minder is about to say so
             self._borrower.channel.send(self._borrower.released(), eager, body=body)
 
@@ -211,34 +214,55 @@ class _Resident:
         self._channel, self._lender = channel, Lender(channel, SPARE_BYTES)
         self._inbox: SimpleQueue[tuple[bool, bytes] | None] = SimpleQueue()
         self._stopped = self._eager = False
-        self._began = 0.0
+        self._gathered: list[tuple[bytes, list[Loan]]] = []
+        self._size, self._began, self._ended = 0, 0.0, 0.0
+        self._sending, self._is_gathering = threading.Lock(), threading.Event()
 
     def serve(self, server: Server) -> None:
         start_thread(self._listen, "listener")
-        gathered: list[tuple[bytes, list[Loan]]] = []
-        size = 0
+        start_thread(self._send_overdue, "timer")
         try:
             for reply in _replies(server, self._lender.arena.empty, self._tell, self._requests()):
                 if self._stopped:
                     return
                 if more := reply is not None:
-                    gathered.append(packed := self._pack(reply))
-                    size += len(packed[0]) + sum(loan[3] for loan in packed[1])
+                    self._gather(reply)
                 del reply
-                seconds = time.perf_counter() - self._began
-                if gathered and (not more or self._eager or seconds > _GATHER_SECONDS or size > _GATHER_BYTES):
-                    self._channel.send("replies", seconds, size, gathered)
-                    gathered, size, self._began = [], 0, time.perf_counter()
+                if not more or self._eager or self._size > _GATHER_BYTES or self._ended - self._began > _GATHER_SECONDS:
+                    self._send()
+                elif not self._is_gathering.is_set():
+                    self._is_gathering.set()
         finally:
             self._channel.abandon()
 
     def _requests(self) -> Iterator[Callable[[], Any]]:
         while (entry := self._inbox.get()) and not self._stopped:
             self._eager, self._began = entry[0], time.perf_counter()
-            yield lambda: pickle.loads(entry[1])
+            yield partial(pickle.loads, entry[1])
 
     def _tell(self, reply: Any) -> None:
-        self._channel.send("replies", _GATHER_SECONDS, 0, [self._pack(reply)])
+        self._gather(reply)
+        self._send()
+
+    def _gather(self, reply: Any) -> None:
+        data, loans = self._pack(reply)
+        with self._sending:
+            self._gathered.append((data, loans))
+            self._size, self._ended = self._size + len(data) + sum(loan[3] for loan in loans), time.perf_counter()
+
+    def _send(self) -> None:
+        with self._sending:
+            if self._gathered:
+                self._channel.send("replies", self._ended - self._began, self._size, self._gathered)
+                self._gathered, self._size, self._began = [], 0, self._ended
+
+    def _send_overdue(self) -> None:
+        """The next batch may wait for something that the training loop does only once it has these."""
+        with suppress(OSError, ValueError):
+            while self._is_gathering.wait():
+                time.sleep(2 * _GATHER_SECONDS)
+                self._is_gathering.clear()
+                self._send()
 
     def _pack(self, reply: Any) -> tuple[bytes, list[Loan]]:
         try:

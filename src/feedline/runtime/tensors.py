@@ -20,8 +20,9 @@ def reduce_tensor(tensor: Any) -> Any:
     try:
         array = tensor.numpy()
     except (TypeError, RuntimeError):
-        if tensor.dtype is torch.bfloat16 and tensor.layout is torch.strided and not tensor.requires_grad:
-            return _as_bfloat16, (tensor.view(torch.int16),)
+        is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_nested)
+        if is_plain and tensor.is_floating_point() and tensor.itemsize <= 2:  # NumPy lacks the type, but moves its bits
+            return _viewed, (tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8), tensor.dtype)
         return NotImplemented
     if array.flags.c_contiguous:
         return _tensor, (PickleBuffer(array), array.dtype.str, array.shape)
@@ -42,5 +43,5 @@ def _as_subclass(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
     return tensor
 
 
-def _as_bfloat16(tensor: Any) -> Any:
-    return tensor.view(sys.modules["torch"].bfloat16)
+def _viewed(tensor: Any, dtype: Any) -> Any:
+    return tensor.view(dtype)

@@ -15,7 +15,7 @@ from feedline.runtime.processes import cause_of_death
 from feedline.stages.generators import GlobalGenerators
 from feedline.stages.iterate import is_stateful
 from feedline.torch.fetching import Mark, Snapshot, describe
-from feedline.torch.worker import At, Begin, Retry, Setup, Unsaved, Worker, answer_worker_info_in_threads
+from feedline.torch.worker import At, Begin, Reply, Retry, Setup, Unsaved, Worker, answer_worker_info_in_threads
 
 _RUN_SECONDS = 0.002
 _RUN_BYTES = 1 << 20
@@ -66,14 +66,14 @@ class Crew:
                     self.start([lane])
                 assert lane.worker
                 batches, lane.unsent = lane.unsent, []
-                lane.worker.send(batches)
+                lane.worker.send(batches, eager=min(len(batches), self.run) == 1)
 
     def wait(self, lanes: list[Lane]) -> Lane:
         """The first of `lanes` to have a reply, which stays in it until `settle`."""
         deadline = self._timeout and time.monotonic() + self._timeout
         while True:
             for lane in lanes:
-                while lane.replies and type(lane.replies[0]) is not tuple:
+                while lane.replies and type(lane.replies[0]) is not Reply:
                     self._handle(lane, lane.replies.popleft())
                 if lane.replies:
                     return lane
@@ -82,10 +82,11 @@ class Crew:
             self._receive(lanes[0], deadline)
 
     def settle(self, lane: Lane) -> None:
-        result, ended, moved, own = lane.replies.popleft()
-        mark, count = lane.mark, lane.mark.count + bool(result)
+        batches, failure, ended, moved, own = lane.replies.popleft()
+        mark, count = lane.mark, lane.mark.count + bool(batches or failure)
+        failed = () if own else (*mark.failed, mark.count) if failure and self.setup.job.is_iterable else mark.failed
         generators = mark.generators.then(moved) if moved else mark.generators
-        lane.mark = Mark(count, ended, generators, Snapshot(count, generators, own) if own else mark.snapshot)
+        lane.mark = Mark(count, ended, generators, Snapshot(count, generators, own) if own else mark.snapshot, failed)
         lane.owed.popleft()
         if lane.suspects:
             lane.suspects, lane.at = lane.suspects - 1, []
@@ -171,9 +172,9 @@ class Crew:
 
 
 def _finished(reply: Any, finish: Callable[[Any], Any]) -> Any:
-    if type(reply) is not tuple or type(reply[0]) is not list:
+    if type(reply) is not Reply:
         return reply
     try:
-        return [finish(batch) for batch in reply[0]], *reply[1:]
+        return reply._replace(batches=[finish(batch) for batch in reply.batches])
     except Exception as error:
-        return Raised(error), *reply[1:]
+        return reply._replace(batches=[], failure=Raised(error))

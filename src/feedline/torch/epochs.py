@@ -13,14 +13,17 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from feedline.errors import StateError
 from feedline.order.seeds import digest
 from feedline.runtime.arena import Arena
 from feedline.runtime.pinned import SPARE_BYTES
 from feedline.torch.collate import quicker
 from feedline.torch.crew import Crew
-from feedline.torch.fetching import Job, Mark, Snapshot, seed_pipes
+from feedline.torch.fetching import Copies, Job, Mark, Snapshot, seed_pipes, with_own
+from feedline.torch.inline import InlinePass
 from feedline.torch.order import History, Order, for_another_rank, order_for
-from feedline.torch.passes import Copies, GatheringPass, InlinePass, WorkersPass, with_own
+from feedline.torch.passes import GatheringPass, WorkersPass
+from feedline.torch.reader import parts_of
 from feedline.torch.sampler import draw_seed
 from feedline.torch.state import Position, Saved
 from feedline.torch.worker import Setup
@@ -89,8 +92,8 @@ def resume(loader: Any, saved: Saved) -> Epoch:
     if order and bookmark:
         is_foreign = saved.rank != rank_and_world()[0]
         order.resume(for_another_rank(bookmark) if is_foreign else bookmark, position.history)
-        if position.workers != loader.num_workers:  # new draws, rather than those of the epoch's start again
-            base_seed = digest(base_seed, bookmark.drawn) >> 2
+        if is_foreign or position.workers != loader.num_workers:  # new draws, not those of the epoch's start again
+            base_seed = digest(base_seed, bookmark.drawn, rank_and_world()[0]) >> 2
             copies = _spread(copies, max(loader.num_workers, 1))
     if position.is_abandoned:
         copies = replace(copies, marks=[replace(mark, ended=True) for mark in copies.marks])
@@ -102,6 +105,19 @@ def resume(loader: Any, saved: Saved) -> Epoch:
     if isinstance(batches, InlinePass) or not position.is_abandoned:
         batches.resume(copies)
     return Epoch(position.epoch, position.history, base_seed, position.pipe_seed, batches, position.is_abandoned)
+
+
+def check_rank(loader: Any, saved: Saved) -> None:
+    """Trainers often save rank 0's state alone. That serves the others if a sampler deals out the indices."""
+    rank, position = rank_and_world()[0], saved.position
+    if rank == saved.rank or position is None:
+        return
+    is_dealt = position.bookmark and any(hasattr(part, "set_epoch") for part in parts_of(loader._index_sampler))
+    if not is_dealt or any(mark.snapshot.own for mark in position.copies.marks):
+        raise StateError(
+            f"The state is rank {saved.rank}'s, and this is rank {rank}. Each rank must load its own: "
+            "save each under a key or a file name that holds the rank."
+        )
 
 
 def _spread(copies: Copies, count: int) -> Copies:
@@ -164,14 +180,16 @@ def _pass(
         crew = Crew(setup, marks, context, loader.timeout, None if gathers else pin)
         crew.pipe_seed, crew.is_persistent = pipe_seed, loader.persistent_workers
     # Persistent workers carry what they have read ahead into the next epoch, so there it must be torch's amount.
-    may_deepen = loader.reads_ahead_freely and not loader.persistent_workers and (is_planned or not order)
+    may_deepen = (
+        loader.prefetch_factor == loader._default_prefetch
+        and not loader.persistent_workers
+        and (is_planned or not order)
+    )
     depth = loader.prefetch_factor or 2
     if not gathers:
         return WorkersPass(crew, order, depth, may_deepen, loader.in_order)
     job = replace(job, collate_fn=quicker(job.collate_fn, arena.empty))
-    return GatheringPass(
-        crew, order, depth * (1 if order else loader.batch_size), may_deepen, loader.in_order, job, pin
-    )
+    return GatheringPass(crew, order, depth, may_deepen, loader.in_order, job, pin)
 
 
 def _pinner(loader: Any) -> Callable[[Any], Any] | None:

@@ -1,6 +1,7 @@
 """Makes batches from a dataset, in the caller's thread or in a worker."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from feedline.stages.chunks import Allocate
 from feedline.stages.generators import GlobalGenerators
 from feedline.torch.collate import quicker
 from feedline.torch.fast import shortcut
-from feedline.torch.reader import END, Reader
+from feedline.torch.reader import END, Moment, Reader
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,26 @@ class Mark:
     ended: bool = False
     generators: GlobalGenerators = field(default_factory=GlobalGenerators)
     snapshot: Snapshot = field(default_factory=Snapshot)
+    failed: tuple[int, ...] = ()  # batches since the snapshot that the caller went on without
 
     def renewed(self) -> "Mark":
         """For the next epoch of the same copy."""
         return Mark(0, False, self.generators, replace(self.snapshot, count=0, generators=self.generators))
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Where each copy of the dataset stands. Their own states are values here, not pickles."""
+
+    marks: list[Mark] = field(default_factory=list)
+    turn: int = 0
+    opening: Moment | None = None  # with no workers, before iter(dataset)
+    first: Moment | None = None  # and before its first batch
+
+
+def with_own(mark: Mark, convert: Any) -> Mark:
+    own = mark.snapshot.own
+    return replace(mark, snapshot=replace(mark.snapshot, own=convert(own))) if own else mark
 
 
 def seed_pipes(dataset: Any, seed: int | None) -> None:
@@ -83,17 +100,18 @@ class Fetcher:
         elif job.is_batched and job.collate_fn is default_collate:
             self._whole_batch = shortcut(job.dataset, self._allocate)
 
-    def resume(self, own: list[Any] | None) -> None:
-        if own and self.job.is_iterable:
+    def restore(self, count: int, own: list[Any] | None) -> None:
+        if own and count and self.job.is_iterable:
             self.reader.reopen(own)
         else:
             self.begin(own)
 
-    def skip(self, count: int) -> None:
+    def replay(self, mark: Mark) -> None:
         """Collates too, since that may draw from the generators on which the dataset's order depends."""
-        for done in range(count):
-            if self.read() is END:
-                raise StateError(f"The state is {count} batches further into a dataset that now ends after {done}.")
+        for number in range(mark.snapshot.count, mark.count):
+            with suppress(Exception) if number in mark.failed else nullcontext():
+                if self.read() is END:
+                    raise StateError(f"The state is {mark.count} batches into a dataset that now has {number}.")
 
     def read(self) -> Any:
         samples = self.reader.read()

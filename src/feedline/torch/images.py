@@ -264,7 +264,7 @@ def _ordinary_frame(data: bytes) -> jpeg.Frame | None:
     return frame if markers[markers != 0].tolist() == [_END_OF_IMAGE] else None
 
 
-def _crop(path: Any, data: bytes, frame: jpeg.Frame, box: tuple[int, int, int, int]) -> Any:
+def _crop(path: Any, data: bytes, frame: jpeg.Frame, box: tuple[int, ...]) -> Any:
     left, top, right, bottom = box
     height, width = frame.size
     is_inside = 0 <= left < right <= width and 0 <= top < bottom <= height

@@ -1,7 +1,9 @@
 """torch's DataLoader, with a state."""
 
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -10,11 +12,24 @@ from torch.utils import data as stock
 from feedline.arguments import one_of, whole_number
 from feedline.errors import without_our_frames
 from feedline.stages.generators import set_torch_state, torch_state
+from feedline.stages.iterate import is_stateful
 from feedline.torch import epochs, state
+from feedline.torch.crew import Crew
 from feedline.torch.epochs import Epoch
+from feedline.torch.inline import InlinePass
 from feedline.torch.reader import END, generators_of, parts_of
 
 T = TypeVar("T", covariant=True)
+
+
+class _Computed:
+    """Unlike a property, it gives way to a subclass's attribute of the same name."""
+
+    def __init__(self, compute: Callable[[Any], int]) -> None:
+        self._compute = compute
+
+    def __get__(self, loader: Any, kind: type) -> Any:
+        return self if loader is None else self._compute(loader)
 
 
 class DataLoader(stock.DataLoader[T]):
@@ -63,12 +78,20 @@ class DataLoader(stock.DataLoader[T]):
         whole_number("snapshot_every_n_steps", snapshot_every_n_steps or 0, 0)
         if prefetch_factor is not None:
             whole_number("prefetch_factor", prefetch_factor, 1)
-        sampling: Any = dataset, batch_size, shuffle, sampler, batch_sampler
-        working: Any = num_workers, collate_fn, pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context
         super().__init__(
-            *sampling,
-            *working,
-            generator=generator,
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
@@ -76,95 +99,116 @@ class DataLoader(stock.DataLoader[T]):
         self.in_order, self.snapshot_every_n_steps = in_order, snapshot_every_n_steps
         self.parallelism_mode, self.batch_outside_worker = parallelism_mode, batch_outside_worker
         self._default_prefetch = self.prefetch_factor if prefetch_factor is None else None
-        self._epoch: Epoch | None = None
-        self._loaded: state.Saved | None = None  # until a pass goes on from it
-        self._known_facts: dict[str, Any] | None = None
+        self.__last: Epoch | None = None
+        self.__loaded: state.Saved | None = None  # until a pass goes on from it
+        self.__facts: dict[str, Any] | None = None
+        self.__live: Callable[[], _Iterator | None] = _none
 
     def __iter__(self) -> Any:
         if self.timeout and not self.num_workers:
             raise ValueError("timeout needs num_workers above 0.")
         kept: Any = self._iterator
         iterator = kept or _Iterator(self._index_sampler)
-        if self._loaded:  # trainers call sampler.set_epoch only after iter(), and may drop this iterator unused
-            iterator.start_later(self._start)
+        if self.__loaded:  # trainers call sampler.set_epoch only after iter(), and may drop this iterator unused
+            iterator.start_later(self.__start)
         else:
-            iterator.attach(self._begin(iterator.persistent_crew()))
+            iterator.attach(self.__begin(iterator.running_crew()))
         self._iterator = iterator if self.persistent_workers else None  # type: ignore[assignment]
+        self.__live = weakref.ref(iterator)
         return iterator
 
-    @property
-    def epoch(self) -> int:
-        """How many passes come before the position."""
-        if self._loaded:
-            return self._loaded.epoch
-        return self._epoch.number + self._epoch.is_over if self._epoch else 0
+    def __epoch(self) -> int:
+        if self.__loaded:
+            return self.__loaded.epoch
+        return self.__last.number + self.__last.is_over if self.__last else 0
 
-    @property
-    def reads_ahead_freely(self) -> bool:
-        return self.prefetch_factor == self._default_prefetch
+    epoch = _Computed(__epoch)
+    """How many passes come before the position."""
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch of the latest pass. It starts nothing and draws no random number."""
-        if self._loaded:
-            return state.dump(self._loaded)
-        self._known_facts = self._known_facts or self._facts()
-        generators = [torch_state(generator) for generator in self._generators()]
-        position = self._epoch.position() if self._epoch else None
-        return state.dump(state.Saved(self.epoch, epochs.rank_and_world()[0], self._known_facts, generators, position))
+        if self.__loaded:
+            return state.dump(self.__loaded)
+        self.__facts = self.__facts or _facts(self)
+        generators = [torch_state(generator) for generator in _generators(self)]
+        position = self.__last.position() if self.__last else None
+        initial = [] if position else [_initial_state(keeper) for keeper in _keepers(self)]
+        rank = epochs.rank_and_world()[0]
+        return state.dump(state.Saved(self.__epoch(), rank, self.__facts, generators, position, initial))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next pass goes on from the state, or is the next epoch if nothing is left there."""
-        saved = state.load(state_dict, self._facts())
-        for generator, bits in zip(self._generators(), saved.generators, strict=True):
+        saved = state.load(state_dict, _facts(self))
+        epochs.check_rank(self, saved)
+        for generator, bits in zip(_generators(self), saved.generators, strict=True):
             set_torch_state(generator, bits)
-        self._loaded, self._epoch, self._iterator = saved if saved.position else None, None, None
+        for keeper, initial in zip(_keepers(self), saved.initial, strict=False):
+            for own in initial if saved.rank == epochs.rank_and_world()[0] else ():
+                keeper.load_state_dict(copy.deepcopy(own))
+        # Some subclasses make one iterator, in their constructor, and keep it for ever.
+        if type(self).__iter__ is not DataLoader.__iter__ and (live := self.__live()):
+            live.start_later(self.__start)
+        self.__loaded, self.__last, self._iterator = saved if saved.position else None, None, None
 
     def abandon_epoch(self) -> None:
         """Moves the position to the start of the next epoch."""
-        if epoch := self._epoch:
+        if epoch := self.__last:
             if self.persistent_workers and epoch.crew and not epoch.crew.is_closed:
                 epoch.crew.drain()
             epoch.is_abandoned = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_epoch": None, "_iterator": None}
+        return {**vars(self), "_DataLoader__last": None, "_DataLoader__live": _none, "_iterator": None}
 
-    def _generators(self) -> list[torch.Generator]:
-        return list(dict.fromkeys(generators_of([*parts_of(self._index_sampler), *parts_of(self.dataset), self])))
+    def __begin(self, crew: Crew | None) -> Epoch:
+        self.__last, self.__facts = epochs.begin(self, self.__last, crew), None
+        return self.__last
 
-    def _facts(self) -> dict[str, Any]:
-        is_iterable = isinstance(self.dataset, stock.IterableDataset)
-        try:
-            length = len(self.dataset)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):
-            length = None
-        return {
-            "the dataset's length": length,
-            "the sampler": "none"
-            if is_iterable
-            else " of ".join(type(x).__name__ for x in parts_of(self._index_sampler)),
-            "batch_size": getattr(self.batch_sampler, "batch_size", None) if not is_iterable else self.batch_size,
-            "drop_last": self.drop_last,
-            "num_replicas": getattr(parts_of(self._index_sampler)[-1], "num_replicas", None),
-            "the number of generators": len(self._generators()),
-            "num_workers (fixed for an iterable dataset)": self.num_workers if is_iterable else None,
-            "batch_outside_worker": self.batch_outside_worker and is_iterable,
-        }
-
-    def _begin(self, crew: Any) -> Epoch:
-        self._epoch, self._known_facts = epochs.begin(self, self._epoch, crew), None
-        return self._epoch
-
-    def _start(self, iterator: "_Iterator") -> Any:
+    def __start(self, iterator: "_Iterator") -> Any:
         """The first batch of a pass that was asked for after `load_state_dict`."""
-        if saved := self._loaded:
-            epoch = self._epoch = epochs.resume(self, saved)
-            self._loaded, is_begun = None, epoch.batches.delivered or epoch.is_over
+        if saved := self.__loaded:
+            epoch = self.__last = epochs.resume(self, saved)
+            self.__loaded, is_begun = None, epoch.batches.delivered or epoch.is_over
             iterator.attach(epoch)
             if not epoch.is_abandoned and ((batch := epoch.batches.next()) is not END or not is_begun):
                 return batch
-        iterator.attach(epoch := self._begin(iterator.persistent_crew() if self.persistent_workers else None))
+        iterator.attach(epoch := self.__begin(iterator.running_crew() if self.persistent_workers else None))
         return epoch.batches.next()
+
+
+def _none() -> None:
+    return None
+
+
+def _generators(loader: DataLoader[Any]) -> list[torch.Generator]:
+    return list(dict.fromkeys(generators_of([*parts_of(loader._index_sampler), *parts_of(loader.dataset), loader])))
+
+
+def _keepers(loader: DataLoader[Any]) -> list[Any]:
+    return [part for part in (*parts_of(loader._index_sampler), loader.dataset) if is_stateful(part)]
+
+
+def _initial_state(keeper: Any) -> list[Any]:
+    with suppress(Exception):  # some have none until they are iterated
+        return [copy.deepcopy(keeper.state_dict())]
+    return []
+
+
+def _facts(loader: DataLoader[Any]) -> dict[str, Any]:
+    dataset: Any = loader.dataset
+    is_iterable, samplers, length = isinstance(dataset, stock.IterableDataset), parts_of(loader._index_sampler), None
+    with suppress(Exception):
+        length = None if isinstance(dataset, stock.IterDataPipe) else len(dataset)  # sharding changes a pipe's
+    return {
+        "the dataset's length": length,
+        "the sampler": "none" if is_iterable else " of ".join(type(part).__name__ for part in samplers),
+        "batch_size": getattr(loader.batch_sampler, "batch_size", None),
+        "drop_last": loader.drop_last,
+        "num_replicas": getattr(samplers[-1], "num_replicas", None),
+        "the number of generators": len(_generators(loader)),
+        "num_workers (fixed for an iterable dataset)": loader.num_workers if is_iterable else None,
+        "batch_outside_worker": loader.batch_outside_worker and is_iterable,
+    }
 
 
 class _Iterator(Iterator[Any]):
@@ -182,13 +226,16 @@ class _Iterator(Iterator[Any]):
         self._start: Any = start
 
     def attach(self, epoch: Epoch) -> None:
-        if epoch.crew is not self.persistent_crew():
+        batches = epoch.batches
+        if isinstance(batches, InlinePass) or batches.crew is not self.running_crew():
             self._close()
-            self._close = weakref.finalize(self, epoch.crew.close) if epoch.crew else lambda: None
+            self._close = weakref.finalize(
+                self, batches.release if isinstance(batches, InlinePass) else batches.crew.close
+            )
         self._current, self._next, self._start, self.epoch = epoch, epoch.batches.next, None, epoch.number
 
-    def persistent_crew(self) -> Any:
-        crew = self._current and self._current.crew
+    def running_crew(self) -> Crew | None:
+        crew = self._current.crew if self._current else None
         return crew if crew and not crew.is_closed else None
 
     def __next__(self) -> Any:
@@ -198,7 +245,7 @@ class _Iterator(Iterator[Any]):
             without_our_frames(error)
             raise
         if batch is END:
-            if (crew := self.persistent_crew()) and not crew.is_persistent:
+            if (crew := self.running_crew()) and not crew.is_persistent:
                 self._close()
             raise StopIteration
         return batch

@@ -73,6 +73,10 @@ class Order:
         self.drawn += 1
         return self.drawn - 1
 
+    @property
+    def under_way(self) -> int:
+        return len(self.owed) - len(self._again)
+
     def keep_up(self, draws: int) -> None:
         """torch would by now have asked for this many batches."""
 
@@ -109,7 +113,7 @@ class Order:
         indices = self.reader.read()
         if type(indices) is list:  # a batch sampler may fill the same list again
             indices = indices.copy()
-        with suppress(TypeError, OverflowError):  # keys that are not integers go unchecked
+        with suppress(TypeError, ValueError, OverflowError):  # keys that are not integers go unchecked
             self._digest = zlib.crc32(array("q", indices if hasattr(indices, "__len__") else [indices]), self._digest)
         return indices
 

@@ -1,109 +1,21 @@
-"""One epoch's batches, made in the caller's thread or taken from workers in torch's order."""
+"""One epoch's batches, taken from workers in torch's order."""
 
-import copy
 import pickle
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 from feedline.errors import StateError
-from feedline.runtime.arena import Arena
 from feedline.runtime.pinned import Raised
 from feedline.torch.crew import Crew, Lane
-from feedline.torch.fetching import Fetcher, Job, Mark, Snapshot, describe, in_place_of_stop
+from feedline.torch.fetching import Copies, Job, in_place_of_stop, with_own
 from feedline.torch.order import Order
-from feedline.torch.reader import END, Moment, parts_of, revisiting
+from feedline.torch.reader import END
 from feedline.torch.worker import Unsaved
 
-
-@dataclass(frozen=True)
-class Copies:
-    """Where each copy of the dataset stands. Their own states are values here, not pickles."""
-
-    marks: list[Mark] = field(default_factory=list)
-    turn: int = 0
-    opening: Moment | None = None  # with no workers, before iter(dataset)
-    first: Moment | None = None  # and before its first batch
-
-
-def with_own(mark: Mark, convert: Any) -> Mark:
-    own = mark.snapshot.own
-    return replace(mark, snapshot=replace(mark.snapshot, own=convert(own))) if own else mark
-
-
-class InlinePass:
-    def __init__(self, job: Job, order: Order | None, arena: Arena, pin: Any) -> None:
-        self.order, self._fetcher, self._parts = order, Fetcher(job, arena.empty), parts_of(job.dataset)
-        self.delivered = 0
-        self._current: int | None = None  # owed until it is handed out, or until the caller goes on without it
-        self._opening: Moment | None = None
-        self._first: Moment | None = None
-        self._pin = pin
-
-    def begin(self, may_be_spent: bool) -> None:
-        self._opening = None if self.order else Moment.of(self._parts)
-        self._fetcher.reader.may_be_spent = may_be_spent
-        self._fetcher.begin()
-
-    def resume(self, copies: Copies) -> None:
-        fetcher, mark = self._fetcher, copies.marks[0]
-        self._opening, self._first, own = copies.opening, copies.first, copy.deepcopy(mark.snapshot.own)
-        with revisiting(self._parts) as go_to:
-            go_to(copies.opening or Moment())
-            if self.order:
-                fetcher.begin(own)
-            elif not mark.ended:
-                fetcher.resume(own)
-                go_to(copies.first or Moment())
-                fetcher.skip(0 if own else mark.count)
-            elif own:
-                fetcher.reader.carry_over(own)
-        self.delivered = self.order.drawn - len(self.order.owed) if self.order else mark.count
-        fetcher.reader.ended |= mark.ended
-
-    def copies(self) -> Copies:
-        reader = self._fetcher.reader
-        own = copy.deepcopy(reader.own_state()) if self.order or self._first else None
-        snapshot = Snapshot(self.delivered if own else 0, own=own)
-        return Copies([Mark(self.delivered, reader.ended, snapshot=snapshot)], 0, self._opening, self._first)
-
-    def is_spent(self) -> bool:
-        return self.order.is_spent() if self.order else self._fetcher.reader.ended
-
-    @property
-    def may_be_spent(self) -> bool:
-        return self._fetcher.reader.may_be_spent
-
-    def next(self) -> Any:
-        batch = self._fetch() if self.order else self._read()
-        return self._pin(batch) if self._pin and batch is not END else batch
-
-    def _fetch(self) -> Any:
-        order: Any = self.order
-        if self._current is not None:
-            del order.owed[self._current]
-        number = self._current = order.draw()
-        order.keep_up(order.drawn + (number is None))
-        if number is None:
-            return END
-        at: list[Any] = []
-        try:
-            batch = self._fetcher.fetch(order.owed[number], at)
-        except Exception as error:
-            (failure := in_place_of_stop(error)).add_note(f"In DataLoader, at {describe(order.owed[number], at)}.")
-            raise failure from failure.__cause__
-        del order.owed[number]
-        self._current = None
-        self.delivered += 1
-        return batch
-
-    def _read(self) -> Any:
-        self._first = self._first or Moment.of(self._parts)
-        try:
-            batch = self._fetcher.read()
-        except StopIteration as error:
-            raise in_place_of_stop(error) from error
-        self.delivered += batch is not END
-        return batch
+_AHEAD_SECONDS = 0.02  # of the training loop's time
+_FAILED = Raised(Exception())
 
 
 class WorkersPass:
@@ -114,6 +26,7 @@ class WorkersPass:
     def __init__(self, crew: Crew, order: Order | None, depth: int, may_deepen: bool, in_order: bool) -> None:
         self.crew, self.order, self._depth, self._may_deepen, self._in_order = crew, order, depth, may_deepen, in_order
         self.delivered = self._turn = 0
+        self._last_step, self._step_seconds = perf_counter(), 0.0
         self._failed: Lane | None = None  # its reply is settled only if the caller goes on without the batch
 
     def begin(self, may_be_spent: bool = False) -> None:
@@ -146,12 +59,13 @@ class WorkersPass:
             self._settle(lane)
         while candidates := self._candidates():
             lane = crew.wait(candidates)
-            if type(result := lane.replies[0][0]) is Raised:
-                self._failed = lane
-                raise result.error
+            reply = lane.replies[0]
+            if reply.failure:  # it must not stay here: its traceback would keep the iterator, and the workers, alive
+                self._failed, lane.replies[0] = lane, reply._replace(failure=_FAILED)
+                raise reply.failure.error
             self._settle(lane)
-            if result:
-                return result[0]
+            if reply.batches:
+                return reply.batches[0]
         return END
 
     def _marks(self) -> Copies:
@@ -166,19 +80,25 @@ class WorkersPass:
 
     def _settle(self, lane: Lane) -> None:
         crew, order, workers = self.crew, self.order, len(self.crew.lanes)
-        self.delivered += bool(lane.replies[0][0])
+        self.delivered += bool(lane.replies[0].batches or lane.replies[0].failure)
         if order:
             del order.owed[lane.owed[0][0]]
         crew.settle(lane)
         self._turn = (lane.number + 1) % workers
-        depth = max(self._depth, 3 * crew.run - 2) if self._may_deepen else self._depth
-        while len(order.owed) < depth * workers if order else len(lane.owed) < depth:
+        depth = max(self._depth, self._useful_depth()) if self._may_deepen else self._depth
+        while order.under_way < depth * workers if order and self._in_order else len(lane.owed) < depth:
             if (asked := self._ask(lane)) is None:
                 return crew.flush(crew.lanes if order else [])
             if len(asked.unsent) >= min(crew.run, depth // 2):
                 crew.flush([asked])
         if order:
             order.keep_up(self.delivered + self._depth * workers)
+
+    def _useful_depth(self) -> int:
+        """Only a loop that is itself very quick gains from runs."""
+        last, self._last_step = self._last_step, perf_counter()
+        self._step_seconds += (self._last_step - last - self._step_seconds) / 8
+        return min(3 * self.crew.run - 2, int(_AHEAD_SECONDS / len(self.crew.lanes) / (self._step_seconds + 1e-9)))
 
     def _ask(self, lane: Lane) -> Lane | None:
         """Asks for one more batch, and gives the lane that owes it: in order, the one that torch would choose."""
@@ -199,9 +119,19 @@ class WorkersPass:
 class GatheringPass(WorkersPass):
     """The workers give samples, which are collated here."""
 
-    def __init__(self, *arguments: Any) -> None:
-        *usual, self._job, self._pin = arguments
-        super().__init__(*usual)
+    def __init__(
+        self,
+        crew: Crew,
+        order: Order | None,
+        depth: int,
+        may_deepen: bool,
+        in_order: bool,
+        job: Job,
+        pin: Callable[[Any], Any] | None,
+    ) -> None:
+        self._size = 1 if order else job.batch_size or 1
+        super().__init__(crew, order, depth * self._size, may_deepen, in_order)
+        self._job, self._pin = job, pin
         self._samples: list[Any] = []
         self._before: Copies | None = None  # while a batch is incomplete
 
@@ -213,10 +143,10 @@ class GatheringPass(WorkersPass):
         if self.order:
             samples = super().next()
         else:
-            while len(self._samples) < job.batch_size and (sample := super().next()) is not END:
+            while len(self._samples) < self._size and (sample := super().next()) is not END:
                 self._samples.append(sample)
             samples, self._samples = self._samples, []
-            samples = END if len(samples) < (job.batch_size if job.drop_last else 1) else samples
+            samples = END if len(samples) < (self._size if job.drop_last else 1) else samples
         self._before = None
         try:
             batch = END if samples is END else job.collate_fn(samples)

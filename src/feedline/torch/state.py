@@ -11,9 +11,8 @@ import torch
 from feedline.errors import StateError
 from feedline.stages.generators import GlobalGenerators
 from feedline.stages.snapshots import freeze, thaw
-from feedline.torch.fetching import Mark, Snapshot
+from feedline.torch.fetching import Copies, Mark, Snapshot
 from feedline.torch.order import Bookmark, History
-from feedline.torch.passes import Copies
 from feedline.torch.reader import Moment
 
 VERSION = 1
@@ -40,6 +39,7 @@ class Saved:
     facts: dict[str, Any]  # which must hold for the state to mean the same
     generators: list[bytes]
     position: Position | None
+    initial: list[Any]  # before the first pass, the own states of the dataset and the samplers
 
 
 _RECORDS = {
@@ -59,7 +59,7 @@ def dump(saved: Saved) -> dict[str, Any]:
         objects.append(value)
         return ["object", len(objects) - 1]
 
-    place = json.dumps(freeze([saved.facts, saved.generators, saved.position], special=special))
+    place = json.dumps(freeze([saved.facts, saved.generators, saved.position, saved.initial], special=special))
     return {
         "feedline.torch": VERSION,
         "epoch": saved.epoch,

@@ -6,11 +6,11 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, default_collate, graph_settings
 from torch.utils.data._utils import worker as stock
 
 from feedline.runtime.pinned import Raised
@@ -63,8 +63,16 @@ class Unsaved:
     reason: str
 
 
+class Reply(NamedTuple):
+    batches: list[Any]  # one, or none after an error or at the end of an iterable dataset
+    failure: Raised | None
+    ended: bool
+    moved: GlobalGenerators | None
+    own: bytes | Unsaved | None
+
+
 class Worker:
-    """A reply to a batch of indices, or to None, is ([batch] or [] or Raised, ended, generators, own state)."""
+    """Answers a list of batches of indices, or of as many Nones for an iterable dataset."""
 
     _fetcher: Fetcher
 
@@ -94,14 +102,11 @@ class Worker:
             snapshot.generators.restore()
             if self._setup.worker_init_fn and self._fetcher.job.is_iterable and not mark.count:
                 self._tell(GlobalGenerators.save())  # it may have seeded them from the clock, and a replay starts here
-        if snapshot.count:
-            self._fetcher.resume(own)
-            if restores:
-                snapshot.generators.restore()
-        else:
-            self._fetcher.begin(own)
+        self._fetcher.restore(snapshot.count, own)
+        if snapshot.count and restores:
+            snapshot.generators.restore()
         if self._fetcher.job.is_iterable:
-            self._fetcher.skip(mark.count - snapshot.count)
+            self._fetcher.replay(mark)
         if mark.count and restores:
             mark.generators.restore()
 
@@ -119,7 +124,8 @@ class Worker:
             np.random.seed(np.random.SeedSequence(words).generate_state(4))
             vars(_local).clear()
             stock._worker_info = stock.WorkerInfo(id=number, num_workers=setup.workers, seed=seed, dataset=job.dataset)
-            collate.adopt(self._allocate)
+            if job.collate_fn is not default_collate:
+                collate.adopt(self._allocate)
         seed_pipes(job.dataset, pipe_seed)
         if isinstance(job.dataset, (IterDataPipe, MapDataPipe)):
             shard = number * setup.world_size + setup.rank
@@ -128,20 +134,22 @@ class Worker:
             setup.worker_init_fn(number)
         return job
 
-    def _reply(self, indices: Any, announce: Any) -> tuple[Any, ...]:
+    def _reply(self, indices: Any, announce: Any) -> Reply:
         fetcher, at = self._fetcher, list[Any]()
         is_iterable, every = fetcher.job.is_iterable, self._setup.snapshot_every
+        batch, failure = END, None
         try:
             batch = fetcher.read() if is_iterable else fetcher.fetch(indices, at, announce)
-            result: Any = [] if batch is END else [batch]
         except Exception as error:
-            result = Raised(in_place_of_stop(error))
-            result.error.add_note(f"In DataLoader worker {self._number}, at {describe(indices, at)}.")
+            failure = Raised(in_place_of_stop(error))
+            failure.error.add_note(f"In DataLoader worker {self._number}, at {describe(indices, at)}.")
         self._count += 1
         self._is_over = fetcher.reader.ended
         due = self._is_over or not is_iterable or (every and self._count % every == 0)
         own = self._own_state() if due and fetcher.reader.keeps_state else None
-        return result, self._is_over, self._watch and self._watch.moved(), own
+        return Reply(
+            [] if batch is END else [batch], failure, self._is_over, self._watch.moved() if self._watch else None, own
+        )
 
     def _own_state(self) -> bytes | Unsaved:
         try:
