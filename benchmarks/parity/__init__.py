@@ -30,6 +30,6 @@ def report(runs: int) -> str:
     return "\n\n".join(
         [
             table(["Construction and two epochs", *columns], lines(times, "ms", 1e3, "slower")),
-            table(["Peak private memory (USS) of 2 workers", *columns], lines(memories, "MB", 1e-6, "larger")),
+            table(["Peak private and shared memory of 2 workers", *columns], lines(memories, "MB", 1e-6, "larger")),
         ]
     )

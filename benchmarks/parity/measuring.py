@@ -56,14 +56,21 @@ def times(runs: int) -> list[tuple[str, float, float]]:
     return results
 
 
+def own_memory(process) -> int:
+    """Without batches in shared memory. Those are counted for the whole machine, as torch's workers unmap theirs."""
+    maps = [part for part in process.memory_maps() if not part.path.startswith(("/memfd:", "/dev/shm/"))]
+    return sum(part.private_clean + part.private_dirty for part in maps)
+
+
 def workers_peak(loader_class: type, case: Case) -> int:
     # Persistent, so that the workers are still there for the last reading.
     loader = loader_class(case.dataset(), num_workers=2, persistent_workers=True, **case.options)
-    readings: list[int] = []
+    readings, shared_before = [], psutil.virtual_memory().shared
     for seen, _ in enumerate(loader, start=1):
         if seen * READINGS >= (len(readings) + 1) * len(loader):
             time.sleep(PAUSE_SECONDS)
-            readings.append(sum(child.memory_full_info().uss for child in psutil.Process().children(recursive=True)))
+            own = sum(map(own_memory, psutil.Process().children(recursive=True)))
+            readings.append(own + psutil.virtual_memory().shared - shared_before)
     return max(readings)
 
 

@@ -114,7 +114,7 @@ def drop_in_lines(make_samples, target):
     build = partial(drop_in, make_samples)
     (default,) = grid("`feedline.torch`", build, num_workers=[WORKERS])
     (persistent,) = grid("`feedline.torch`", build, num_workers=[WORKERS], persistent_workers=[True])
-    return Line(default, target), Line(persistent)
+    return Line(default, target), Line(persistent, target)
 
 
 def row(number, title, make_samples, stride, target, peers, with_drop_in=True):

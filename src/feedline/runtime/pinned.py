@@ -36,8 +36,8 @@ Deliver: TypeAlias = Callable[[list[Any], float, int], None]
 
 SPARE_BYTES = 1 << 28
 _GRACE_SECONDS = 2.0  # to finish a batch: killed half-way, a worker might hold one of the user's locks
-_GATHER_SECONDS = 0.004
-_GATHER_BYTES = 1 << 17
+_GATHER_SECONDS = 0.008
+_GATHER_BYTES = 1 << 21
 
 _ends: WeakSet[socket.socket] = WeakSet()
 _starting = threading.Lock()  # a worker forked beside another would hold its end open

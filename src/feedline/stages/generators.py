@@ -39,28 +39,44 @@ class GlobalGenerators:
 
 
 class Watch:
-    """Tells which of the generators have moved since it last looked, in a few microseconds if none has."""
+    """Tells which of the generators have moved since it last looked.
+
+    It compares their memory, since `getstate` and `get_state` take a hundred times as long.
+    """
 
     def __init__(self) -> None:
-        self._python, self._numpy, self._torch = random.getstate(), _numpy_bytes(), _torch_state()
+        self._python: Any = random.seed.__self__  # type: ignore[attr-defined]
+        self._python_words = _memory(id(self._python) + object.__basicsize__)
+        self._bits: Any = None
+        self._last = self._look()
         self._holds_a_normal = bool(np.random.get_state(legacy=False)["has_gauss"])
 
     def moved(self) -> GlobalGenerators | None:
-        python, numpy, torch = random.getstate(), _numpy_bytes(), _torch_state()
-        numpy_state: Any = None
-        if numpy != self._numpy or self._holds_a_normal:  # which is handed out with no step of the generator
-            numpy_state = np.random.get_state(legacy=False)
-            self._holds_a_normal = bool(numpy_state["has_gauss"])
-        parts = None if python == self._python else python, numpy_state, None if torch == self._torch else torch
-        self._python, self._numpy, self._torch = python, numpy, torch
-        return GlobalGenerators(*parts) if any(parts) else None
+        now, last = self._look(), self._last
+        if now == last and not self._holds_a_normal:  # which NumPy hands out with no step of its generator
+            return None
+        self._last, numpy = now, None
+        if now[1] != last[1] or self._holds_a_normal:
+            numpy = np.random.get_state(legacy=False)
+            self._holds_a_normal = bool(numpy["has_gauss"])
+        return GlobalGenerators(
+            None if now[0] == last[0] else random.getstate(), numpy, None if now[2] == last[2] else now[2]
+        )
+
+    def _look(self) -> tuple[Any, Any, bytes | None]:
+        bits = np.random.mtrand.get_bit_generator()  # type: ignore[no-untyped-call,unused-ignore]
+        if bits is not self._bits:
+            self._bits, self._words = (
+                bits,
+                _memory(bits.ctypes.state_address) if type(bits) is np.random.MT19937 else None,
+            )
+        numpy = self._words.raw if self._words else object()
+        return (self._python_words.raw, self._python.gauss_next), numpy, _torch_state()
 
 
-def _numpy_bytes() -> object:
-    """`get_state` takes fifty times as long."""
-    bits = np.random.mtrand.get_bit_generator()  # type: ignore[no-untyped-call,unused-ignore]
-    words = 624 + 1  # and the place among them
-    return ctypes.string_at(bits.ctypes.state_address, 4 * words) if type(bits) is np.random.MT19937 else object()
+def _memory(address: int) -> Any:
+    """A Mersenne Twister's 624 words, and its place among them."""
+    return (ctypes.c_char * (4 * 625)).from_address(address)
 
 
 def _torch_state() -> bytes | None:

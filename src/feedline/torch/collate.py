@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from torch.utils.data._utils import collate as stock
 from feedline.runtime.arena import SMALLEST
 from feedline.stages.chunks import Allocate
 
+_DTYPE = attrgetter("dtype")
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 
 def _tensors(batch: Sequence[Any], allocate: Allocate) -> Any:
     first = batch[0]
     with torch._C.DisableTorchFunctionSubclass():
+        if get_worker_info() is None and len(batch) * first.numel() < SMALLEST // 4:
+            return None  # there is no fresh memory to save
         kinds = {(each.dtype, each.layout, each.is_cpu, each.is_nested, each.requires_grad) for each in batch}
         if kinds != {(first.dtype, torch.strided, True, False, False)} or first.is_quantized:
             return None
@@ -33,7 +37,7 @@ def _arrays(batch: Sequence[Any], allocate: Allocate) -> Any:
     first = batch[0]
     if first.dtype.kind not in "biufc" or not first.dtype.isnative or not _is_laid_out_alike(first.flags.c_contiguous):
         return None
-    if {(type(each), each.dtype, each.shape) for each in batch} != {(np.ndarray, first.dtype, first.shape)}:
+    if set(map(type, batch)) != {np.ndarray} or set(map(_DTYPE, batch)) != {first.dtype}:
         return None
     if len(batch) * first.nbytes < SMALLEST:
         return torch.from_numpy(np.array(batch, order="C"))
@@ -65,7 +69,7 @@ _QUICKER: dict[Any, Callable[[Sequence[Any], Allocate], Any]] = {
 def _leaf(usual: Any, allocate: Allocate, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     try:
         result = _QUICKER[usual](batch, allocate)
-    except (AttributeError, OverflowError):  # a mixed batch, on which torch has the last word
+    except (AttributeError, OverflowError, ValueError):  # a mixed or ragged batch, on which torch has the last word
         result = None
     return usual(batch, collate_fn_map=collate_fn_map) if result is None else result
 

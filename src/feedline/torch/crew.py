@@ -17,8 +17,8 @@ from feedline.stages.iterate import is_stateful
 from feedline.torch.fetching import Mark, Snapshot, describe
 from feedline.torch.worker import At, Begin, Reply, Retry, Setup, Unsaved, Worker, answer_worker_info_in_threads
 
-_RUN_SECONDS = 0.002
-_RUN_BYTES = 1 << 20
+_RUN_SECONDS = 0.004
+_RUN_BYTES = 1 << 21
 _LONGEST_RUN = 32
 
 
@@ -122,6 +122,7 @@ class Crew:
             self._inbox = SimpleQueue()
 
     def _deliver(self, lane: Lane, replies: list[Any], seconds: float, size: int) -> None:
+        replies = [Reply._make(reply) if type(reply) is tuple else reply for reply in replies]
         if finish := self._finish:
             replies = [_finished(reply, finish) for reply in replies]
         self._inbox.put((lane, replies, seconds, size))

@@ -87,7 +87,8 @@ class Worker:
         careful = type(request) is Retry
         for indices in request.batches if careful else request:
             if not self._is_over:
-                yield self._reply(indices, (lambda index: self._tell(At(index))) if careful else None)
+                # As a plain tuple, since pickle imports a class's module for each message.
+                yield (*self._reply(indices, (lambda index: self._tell(At(index))) if careful else None),)
 
     def _begin(self, pipe_seed: int | None, mark: Mark | None) -> None:
         self._count, self._is_over = mark.count if mark else 0, False
