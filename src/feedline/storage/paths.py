@@ -2,9 +2,9 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from braceexpand import braceexpand
 
@@ -32,6 +32,18 @@ class File:
     def name(self) -> str:
         return os.path.basename(self.path)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether `path` may be given to the system, or to a library that wants a path."""
+        return True
+
+    def open(self) -> BinaryIO:
+        """The bytes as they are stored, seekable. Call `check_unchanged` after reading."""
+        try:
+            return open(self.path, "rb")
+        except OSError as error:
+            raise self.unreadable(error) from error
+
     def check_unchanged(self) -> None:
         """Called after reading, so that bytes from another version of the file are never used."""
         try:
@@ -45,7 +57,14 @@ class File:
         return StorageError(f"{self.path} cannot be read: {cause}. Check the file and its storage.")
 
 
-def expand(paths: Paths, is_data: Callable[[str], bool]) -> tuple[File, ...]:
+def expand(
+    paths: Paths,
+    is_data: Callable[[str], bool],
+    *,
+    recursive: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: Any = None,
+) -> tuple[File, ...]:
     """Lists files: lists and braces in the order written, folders and globs sorted.
 
     `is_data` picks among the files of a folder. Files that are named or matched are always taken.
@@ -58,7 +77,7 @@ def expand(paths: Paths, is_data: Callable[[str], bool]) -> tuple[File, ...]:
     files: list[File] = []
     for pattern in patterns:
         for path in _matches(pattern):
-            files += map(File.at, _in_folder(path, is_data) if os.path.isdir(path) else [path])
+            files += map(File.at, _in_folder(path, is_data, recursive) if os.path.isdir(path) else [path])
     return tuple(files)
 
 
@@ -89,9 +108,18 @@ def _glob(pattern: str) -> list[str]:
     return sorted([path for path in found if not os.path.isdir(path)] or found)
 
 
-def _in_folder(folder: str, is_data: Callable[[str], bool]) -> list[str]:
-    names = sorted(name for name in os.listdir(folder) if not name.startswith(".") and is_data(name))
-    paths = [path for name in names if not os.path.isdir(path := os.path.join(folder, name))]
+def _walk(folder: str, is_data: Callable[[str], bool], recursive: bool) -> Iterator[str]:
+    with os.scandir(folder) as listing:
+        entries = sorted((entry.name, entry.path, entry.is_dir()) for entry in listing if entry.name[0] != ".")
+    for name, path, is_folder in entries:
+        if is_folder and recursive:
+            yield from _walk(path, is_data, recursive)
+        elif not is_folder and is_data(name):
+            yield path
+
+
+def _in_folder(folder: str, is_data: Callable[[str], bool], recursive: bool) -> list[str]:
+    paths = list(_walk(folder, is_data, recursive))
     if not paths:
         raise FileNotFoundError(
             f"The folder {folder!r} holds no data files. For files in its subfolders, or with other "

@@ -1,0 +1,5 @@
+"""Copies of remote files on a local disk."""
+
+
+class DiskCache:
+    pass
