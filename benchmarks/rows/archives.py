@@ -5,7 +5,7 @@ import zlib
 from functools import partial
 from itertools import chain
 
-from benchmarks.contest import CORES, Epochs, Row, grid, inline_line, loader_line, require
+from benchmarks.contest import CORES, Contender, Epochs, Line, Row, grid, inline_line, loader_line, require
 from benchmarks.corpus import TEXT_SHARDS, read_samples, shards
 from benchmarks.throughput import Throughput, Truth
 
@@ -82,6 +82,16 @@ def with_webdataset(suffix, corpus):
     return webdataset.DataPipeline(webdataset.SimpleShardList(paths), webdataset.tarfile_to_samples())
 
 
+SCHEMA = (".txt", ".py", ".cpp")
+
+
+def ptar_groups(corpus):
+    from feedline.ptar import Ptar
+
+    reader = Ptar(shards(corpus, TEXT_SHARDS, ".tar.gz"), SCHEMA, encoding=None)
+    return Epochs(lambda: reader.reset() or reader)
+
+
 def checksum(fields):
     total = 0
     for extension, content in sorted(fields.items()):
@@ -94,6 +104,8 @@ def checksum(fields):
 def check(checksums, samples):
     unseen = dict(checksums)
     for sample in samples:
+        if isinstance(sample, list):  # a group from Ptar
+            sample = {"__key__": sample[0][1].partition(".")[0], **{n.partition(".")[2]: data for data, n in sample}}
         key = sample["__key__"]
         require(key in unseen, f"the key {key!r} is unknown or came twice")
         require(checksum(sample) == unseen.pop(key), f"wrong content in {key!r}")
@@ -129,7 +141,7 @@ ROWS = (
         4,
         "The same as tar.gz",
         WORKLOAD,
-        lines=(loader_line(GZIPPED, 2), inline_line(GZIPPED)),
+        lines=(loader_line(GZIPPED, 2), Line(Contender("`Ptar`", ptar_groups), 2), inline_line(GZIPPED)),
         peers=peers(".tar.gz", ("isal file", "isal thread", "isal bytes")),
     ),
 )

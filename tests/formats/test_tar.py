@@ -214,11 +214,11 @@ def test_case_36_a_bad_header_checksum(tmp_path, any_window, place):
 
 def test_a_member_over_the_limit(tmp_path, any_window):
     path = write(tmp_path / "x.tar", tar_bytes([*members_of(numbered(2)), ("big.a", bytes(101))]))
-    samples, message = until_fault(path, Tar(max_member_bytes=100))
-    assert samples == numbered(2) and "key 'big'" in message and "max_member_bytes" in message
+    samples, message = until_fault(path, Tar(max_record_bytes=100))
+    assert samples == numbered(2) and "key 'big'" in message and "max_record_bytes" in message
     with pytest.raises(StorageError, match="key 'big'"):
-        indexed(path, Tar(max_member_bytes=100))
-    assert len(both_ways(path, Tar(max_member_bytes=101))) == 3
+        indexed(path, Tar(max_record_bytes=100))
+    assert len(both_ways(path, Tar(max_record_bytes=101))) == 3
     write(path, patched(path.read_bytes(), 4096, 124, b"\x80" + (1 << 50).to_bytes(11)))
     assert "over the limit" in until_fault(path)[1]
 
@@ -239,7 +239,7 @@ def test_large_members_are_neither_held_nor_read_in_vain(tmp_path):
 
 
 def test_repr_does_not_depend_on_how_fields_are_written():
-    assert repr(Tar({"jpg", ".cls"}, max_member_bytes=5)) == "Tar(fields=('cls', 'jpg'))"
+    assert repr(Tar({"jpg", ".cls"}, max_record_bytes=5)) == "Tar(fields=('cls', 'jpg'))"
 
 
 NESTED = tar_bytes([("in.txt", b"ustar"), ("in.cls", b"1")])
@@ -265,7 +265,11 @@ def test_same_samples_as_tarfile_from_every_offset(tmp_path_factory, contents, f
     with mock.patch.object(headers, "WINDOW_BYTES", 512 * blocks):
         assert both_ways(path) == expected
         for done, offset in enumerate([0, *ends]):
-            rest = [row for b in scan(file, tar, offset) for row in zip(b.samples, b.keys, b.ends, strict=True)]
+            rest = [
+                row
+                for b in scan(file, tar, offset)
+                for row in zip(b.samples, [s["__key__"] for s in b.samples], b.ends, strict=True)
+            ]
             assert rest == list(zip(expected, contents, ends, strict=True))[done:]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from formats.archives import indexed, members_of, numbered, tar_bytes, write
 
+import feedline as fl
 from feedline.errors import StorageError
 from feedline.formats import Tar, resolve
 from feedline.storage.index import FileIndex
@@ -43,7 +44,7 @@ def test_reads_in_any_order_with_repeats(folder, monkeypatch, pread):
         monkeypatch.setattr(os, "pread", lambda descriptor, size, offset: b"", raising=False)
     records = Records(*resolve(folder, None))
     indices = np.random.default_rng(0).integers(len(SAMPLES), size=300)
-    samples = records.read(indices)
+    samples = next(iter(fl.read(folder)[indices].batch(300, collate=list)))
     assert samples == [SAMPLES[i] for i in indices]
     assert len(set(map(id, samples))) == 300
     assert records.read(indices[:0]) == []
@@ -146,4 +147,4 @@ class Pairs:
 def test_a_format_of_the_users_own(folder):
     write(folder / "a.pairs", bytes([0, 1, 2, 3]))
     write(folder / "b.pairs", bytes([4, 5]))
-    assert Records(*resolve(folder, Pairs())).read(np.array([2, 0, 1])) == [(4, 5), (0, 1), (2, 3)]
+    assert list(fl.read(folder, Pairs())[[2, 0, 1]]) == [(4, 5), (0, 1), (2, 3)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -73,13 +73,22 @@ class Read(Stage):
 
     @cached_property
     def _fetch(self) -> Op:
-        return _Fetch("read", read_many=self.records.read, runs_user_code=False)
+        return _Fetch("read", read_many=partial(_in_any_order, self.records), runs_user_code=False)
 
     def signature(self) -> str:
         return f"read({describe_files(self.records.files)}, {self.format_name}, {self.length} samples)"
 
     def get(self, indices: Indices, scope: Scope) -> Chunk:
         return Applied(self._fetch, _named(Integers(indices), indices, self.records.name))
+
+
+def _in_any_order(records: Records, indices: Indices) -> Values:
+    if (indices[1:] >= indices[:-1]).all():
+        return records.read(indices)
+    order = indices.argsort()
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return pick(records.read(indices[order]), places)
 
 
 def describe_files(files: Sequence[File]) -> str:
@@ -174,11 +183,11 @@ class _Fetch(Op):
             with suppress(Exception):  # the loop below meets it again, and finds its element
                 return self._checked(self.read_many(values.array), len(values))
         for at in range(len(values)):
-            done.append(self._checked(self.read_many(values.array[at : at + 1]), 1)[0])
+            done.append(rows(self._checked(self.read_many(values.array[at : at + 1]), 1))[0])
         return done
 
     @staticmethod
-    def _checked(samples: Any, count: int) -> list[Any]:
+    def _checked(samples: Any, count: int) -> Values:
         if isinstance(samples, dict) or len(samples) != count:
             raise ValueError(f"__getitems__ must return a list with one sample for each of {count} indices.")
-        return rows(samples)
+        return samples if isinstance(samples, (Fields, Integers, np.ndarray)) else rows(samples)

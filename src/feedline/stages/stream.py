@@ -1,6 +1,6 @@
 """Files read from front to back, several at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -51,11 +51,11 @@ class Stream(Stage):
 
 
 def _piece(path: str, block: Block) -> Piece:
-    return Piece(Ready(block.samples, partial(_name, path, block.keys)), 0, partial(_offset, block.ends))
+    return Piece(Ready(block.samples, partial(_name, path, block.name)), 0, partial(_offset, block.ends))
 
 
-def _name(path: str, keys: Sequence[str], index: int) -> str:
-    return f"key {keys[index]!r} in {path}"
+def _name(path: str, name: Callable[[int], str], index: int) -> str:
+    return f"{name(index)} in {path}"
 
 
 def _offset(ends: Sequence[int], k: int) -> int:

@@ -1,8 +1,8 @@
 """The records of files, by index or as a stream, and the interface that a format implements."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -12,18 +12,24 @@ from feedline.storage.index import FileIndex, Index, map_index
 from feedline.storage.paths import File
 from feedline.storage.ranges import Integers
 
+MAX_RECORD_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class Block:
     """Samples that follow each other in a file. A scan from `ends[i]` goes on after sample `i`."""
 
-    samples: list[Any]
-    keys: Sequence[str]
+    samples: Any  # a list, or columns: an array whose rows are the samples, or a `Fields`
     ends: Sequence[int]
+    name: Callable[[int], str]  # says which record sample `i` is: `key 'a'`, `line 7`
 
 
 class Format(Protocol):
-    """A kind of file. Its `repr` keys indexes and states, so it shows each option that changes records."""
+    """A kind of file. Its `repr` keys indexes and states, so it shows each option that changes records.
+
+    It may also set `recursive`, to be given a folder's subfolders too, and define `for_files(files)`, which
+    returns the format to use for that listing.
+    """
 
     @property
     def extensions(self) -> tuple[str, ...]:
@@ -32,11 +38,15 @@ class Format(Protocol):
     def scan(self, file: File, offset: int) -> Iterator[Block]:
         """Streams from 0 or from one of a block's `ends`, in blocks of bounded bytes, never empty."""
 
+
+class IndexedFormat(Format, Protocol):
+    """One that sets `whole_files`, because each file is one record, needs no `index`."""
+
     def index(self, file: File) -> FileIndex:
         """Finds the records of an uncompressed file. The result is cached."""
 
-    def read(self, index: Index, records: Integers) -> list[Any]:
-        """Reads the records with these numbers, which are sorted and may repeat. Called from any thread."""
+    def read(self, index: Index, records: Integers) -> Any:
+        """A list, or columns, of these records. The numbers are sorted and may repeat. Any thread may call it."""
 
     def name(self, index: Index, record: int) -> str:
         """Says which record of its file this is, from the index alone: `key 'a'`, `line 7`."""
@@ -51,24 +61,29 @@ class Records:
     """Random access to the records of `files`, numbered end to end."""
 
     def __init__(self, files: tuple[File, ...], format: Format) -> None:
-        for file in files:
+        self.files, self.format = files, cast(IndexedFormat, format)
+        if not hasattr(format, "read"):
+            raise ValueError(f"{type(format).__name__} cannot be read by index. Use fl.stream.")
+        for file in () if getattr(format, "whole_files", False) else files:
             if split_compression(file.name)[1]:
                 raise ValueError(
                     f"{file.path} is compressed, so it cannot be read by index. "
                     "Use fl.stream, or rewrite it without compression."
                 )
-        self.files = files
-        self.format = format
         self._load()
 
     def _load(self) -> None:
-        kind = f"{type(self.format).__module__}.{self.format!r}"
-        self._index_path, self._index = cached_index(self.files, kind, self.format.index)
+        if getattr(self.format, "whole_files", False):
+            starts = {"records": np.arange(len(self.files) + 1)}
+            self._index_path, self._index = "", Index(self.files, {}, np.empty(0, object), starts)
+        else:
+            kind = f"{type(self.format).__module__}.{self.format!r}"
+            self._index_path, self._index = cached_index(self.files, kind, self.format.index)
 
-    def __getstate__(self) -> tuple[tuple[File, ...], Format, str]:
+    def __getstate__(self) -> tuple[tuple[File, ...], IndexedFormat, str]:
         return self.files, self.format, self._index_path
 
-    def __setstate__(self, state: tuple[tuple[File, ...], Format, str]) -> None:
+    def __setstate__(self, state: tuple[tuple[File, ...], IndexedFormat, str]) -> None:
         self.files, self.format, self._index_path = state
         try:
             self._index = map_index(self._index_path, self.files, verify=False)
@@ -83,18 +98,13 @@ class Records:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def read(self, indices: Integers) -> list[Any]:
-        """Reads records in any order. A record that is asked for twice gives two separate samples."""
+    def read(self, indices: Integers) -> Any:
+        """Reads records whose numbers are sorted. One that is asked for twice gives two separate samples."""
         if not len(indices):
             return []
-        order = indices.argsort()
-        records = indices[order]
-        if records[0] < 0 or records[-1] >= len(self):
-            raise IndexError(f"Records {records[0]} to {records[-1]} were asked for, out of {len(self)}.")
-        samples = np.empty(len(indices), dtype=object)
-        samples[order] = np.fromiter(self.format.read(self._index, records), object, len(indices))
-        in_order: list[Any] = samples.tolist()
-        return in_order
+        if indices[0] < 0 or indices[-1] >= len(self):
+            raise IndexError(f"Records {indices[0]} to {indices[-1]} were asked for, out of {len(self)}.")
+        return self.format.read(self._index, indices)
 
     def name(self, index: int) -> str:
         """Names a record in an error message, without reading its file."""

@@ -8,7 +8,7 @@ from feedline.formats.tar import indexed, streamed
 from feedline.storage.index import FileIndex, Index
 from feedline.storage.paths import File
 from feedline.storage.ranges import Integers
-from feedline.storage.records import Block
+from feedline.storage.records import MAX_RECORD_BYTES, Block
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class Tar:
 
     `v1/a.jpg` and `v1/a.seg.png` give `{"__key__": "v1/a", "jpg": b"...", "seg.png": b"..."}`.
     With `fields`, only those are read; a sample that lacks one still comes, without it.
-    A member of more than `max_member_bytes` is an error.
+    A member of more than `max_record_bytes` is an error.
     """
 
     fields: Collection[str] | None = None
     # Not in the repr: raising the limit must not invalidate a saved state.
-    max_member_bytes: int = field(default=1 << 30, kw_only=True, repr=False)
+    max_record_bytes: int = field(default=MAX_RECORD_BYTES, kw_only=True, repr=False)
 
     extensions = (".tar",)
 
@@ -32,13 +32,13 @@ class Tar:
             object.__setattr__(self, "fields", tuple(sorted({name.removeprefix(".") for name in names})))
 
     def scan(self, file: File, offset: int) -> Iterator[Block]:
-        return streamed.scan(file, offset, self.fields, self.max_member_bytes)
+        return streamed.scan(file, offset, self.fields, self.max_record_bytes)
 
     def index(self, file: File) -> FileIndex:
         return indexed.build(file, self.fields)
 
     def read(self, index: Index, records: Integers) -> list[dict[str, Any]]:
-        return indexed.read(index, records, self.max_member_bytes)
+        return indexed.read(index, records, self.max_record_bytes)
 
     def name(self, index: Index, record: int) -> str:
         return f"key {indexed.key(index, record)!r}"

@@ -38,7 +38,7 @@ def twice(file: File, key: str, field: str) -> StorageError:
 def too_large(file: File, key: str, field: str, size: int) -> StorageError:
     return StorageError(
         f"{file.path} has a field {field!r} of {size} bytes for key {key!r}, which is over the limit. "
-        "Raise fl.Tar(max_member_bytes=...), or leave it out with fl.Tar(fields=...)."
+        "Raise fl.Tar(max_record_bytes=...), or leave it out with fl.Tar(fields=...)."
     )
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from feedline.errors import StorageError
@@ -80,10 +81,14 @@ class _Pending:
 
     def release(self, count: int) -> Iterator[Block]:
         if count:
-            block = Block(self.samples[:count], self.keys[:count], self.ends[:count])
+            block = Block(self.samples[:count], self.ends[:count], partial(_name, self.keys[:count]))
             del self.samples[:count], self.keys[:count], self.ends[:count]
             self.whole -= count
             yield block
+
+
+def _name(keys: list[str], index: int) -> str:
+    return f"key {keys[index]!r}"
 
 
 class _KeyHistory:

@@ -1,0 +1,5 @@
+"""Writes a dataset to shards."""
+
+from feedline.writing.shards import write
+
+__all__ = ["write"]

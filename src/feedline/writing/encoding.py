@@ -1,0 +1,116 @@
+"""One sample as a record of each format. Workers do this, so it keeps nothing between samples."""
+
+import io
+import json
+import tarfile
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.extras import require
+from feedline.formats import tfrecord
+from feedline.formats.tar.members import KEY
+from feedline.stages.values import is_tensor
+
+_IMAGES = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "bmp": "BMP", "tif": "TIFF", "tiff": "TIFF"}
+_JPEG_QUALITY = 95
+
+
+class Record(NamedTuple):
+    content: Any
+    size: int
+    key: str | None = None  # which must not come twice in a shard
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+        return value.tolist()
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}. Convert it first, or write tar or Parquet.")
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
+
+
+def _json(value: Any) -> bytes:
+    return _to_json(value).encode(errors="backslashreplace")  # which is JSON's own escape for a lone surrogate
+
+
+def json_line(number: int, sample: Any) -> Record:
+    line = _json(sample) + b"\n"
+    return Record(line, len(line))
+
+
+def tf_record(number: int, sample: Any) -> Record:
+    framed = tfrecord.encode(sample)
+    return Record(framed, len(framed))
+
+
+def tar_members(number: int, sample: Any) -> Record:
+    fields = {field: value for field, value in _as_dict(sample).items() if not field.startswith("__")}
+    key = str(sample.get(KEY, f"{number:09}"))
+    *folders, base = key.split("/")
+    if not base or "." in base or "\0" in key or {"", ".", ".."} & set(folders):
+        raise ValueError(
+            f"The key {key!r} would not be read back. It must be a relative path whose last part has no dot."
+        )
+    if not fields or any(not field or "/" in field or "\0" in field for field in fields):
+        raise ValueError(f"A sample in a tar needs fields that are named like extensions, and this has {list(fields)}.")
+    parts: list[bytes] = []
+    for field, value in fields.items():
+        header, data = tarfile.TarInfo(f"{key}.{field}"), _member(field, value)
+        header.size = len(data)
+        parts += header.tobuf(encoding="utf-8"), data, bytes(-len(data) % tarfile.BLOCKSIZE)
+    return Record(b"".join(parts), sum(map(len, parts)), key)
+
+
+def _member(field: str, value: Any) -> bytes:
+    """What `decode` turns back into `value`."""
+    extension, out = field.rpartition(".")[2].lower(), io.BytesIO()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if extension == "json":
+        return _json(value)
+    if extension == "npy":
+        np.save(out, value, allow_pickle=False)
+    elif extension == "npz":
+        np.savez(out, **value)
+    elif extension in _IMAGES:
+        image = value if hasattr(value, "getbands") else require("PIL.Image", "vision").fromarray(np.asarray(value))
+        image.save(out, _IMAGES[extension], quality=_JPEG_QUALITY)
+    elif isinstance(value, str | Number):
+        return str(int(value) if isinstance(value, bool) else value).encode()
+    else:
+        raise TypeError(
+            f"The field {field!r} holds a {type(value).__name__}. Make it bytes, or end its name in .json or .npy."
+        )
+    return out.getvalue()
+
+
+def table_row(number: int, sample: Any) -> Record:
+    row = _for_arrow(_as_dict(sample))
+    return Record(row, _weigh(row))
+
+
+def _for_arrow(value: Any) -> Any:
+    if is_tensor(value):
+        value = value.numpy(force=True)
+    if isinstance(value, np.ndarray) and value.ndim < 2:  # Arrow takes only flat arrays
+        return value if value.ndim else value[()]
+    if isinstance(value, Mapping):
+        return {key: _for_arrow(member) for key, member in value.items()}
+    return list(map(_for_arrow, value)) if isinstance(value, list | tuple | np.ndarray) else value
+
+
+def _weigh(value: Any) -> int:
+    """Unlike its memory, this is the same in every process, and so are the cuts between shards."""
+    if isinstance(value, dict | list):
+        return sum(map(_weigh, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8)
+
+
+def _as_dict(sample: Any) -> Mapping[str, Any]:
+    if not isinstance(sample, Mapping) or not all(isinstance(field, str) for field in sample):
+        raise TypeError(f"This format holds dicts with names for keys, not a {type(sample).__name__}. Add a map.")
+    return sample

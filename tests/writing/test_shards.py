@@ -1,0 +1,106 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import webdataset
+from helpers import plain
+
+import feedline as fl
+
+ROWS = [{"id": n, "text": f"é\u2028{n}", "tokens": list(range(n % 4 + 2))} for n in range(25)]
+
+
+def members(number):
+    return {
+        "cls": number,
+        "txt": "é" * number,
+        "meta.json": {"a": [number]},
+        "npy": np.arange(number),
+        "png": np.full((2, 2, 3), number, np.uint8),
+    }
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "jsonl.zst", "parquet"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_rows_come_back(tmp_path, suffix, workers):
+    paths = fl.write(fl.source(ROWS), tmp_path / "{new}" / f"part-{{:02}}.{suffix}", shard_samples=10, workers=workers)
+    assert sorted(os.listdir(tmp_path / "{new}")) == [f"part-0{n}.{suffix}" for n in range(3)]
+    assert plain(list(fl.stream(paths, parallel=1))) == ROWS
+
+
+def test_tfrecords_come_back(tmp_path):
+    (path,) = fl.write(fl.range(3).map(lambda n: {"ids": [n, n], "x": [0.5, 1.5]}), tmp_path / "one.tfrecord")
+    assert plain(list(fl.read(path))) == [{"ids": [n, n], "x": [0.5, 1.5]} for n in range(3)]
+
+
+def test_tar_shards_keep_to_their_size_and_webdataset_reads_them(tmp_path):
+    paths = fl.write(fl.range(20).map(members), tmp_path / "s-{}.tar", shard_size="20kB")
+    assert len(paths) == 7 and max(map(os.path.getsize, paths)) <= 20_000 + 1024
+    ours = list(fl.read(paths))
+    assert plain(list(map(fl.decode, ours))) == plain([{"__key__": f"{n:09}", **members(n)} for n in range(20)])
+    theirs = webdataset.DataPipeline(webdataset.SimpleShardList(paths), webdataset.tarfile_to_samples())
+    assert [{field: sample[field] for field in ours[0]} for sample in theirs] == ours
+
+
+def test_we_read_webdatasets_shards(tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "0.tar")) as writer:
+        writer.write({"__key__": "a/b", "cls": 3, "txt": "é"})
+    assert list(fl.read(tmp_path).map(fl.decode)) == [{"__key__": "a/b", "cls": 3, "txt": "é"}]
+
+
+def test_pyarrow_reads_a_table_whose_columns_come_and_widen_late(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.writing.drafts._ROW_GROUP_BYTES", 1)
+    (path,) = fl.write(
+        fl.source([{"a": None}, {"a": 1}, {"a": 1.5, "b": np.eye(2, dtype=np.int8)}]), tmp_path / "t.parquet"
+    )
+    assert pq.read_table(path).to_pylist() == [
+        {"a": None, "b": None},
+        {"a": 1, "b": None},
+        {"a": 1.5, "b": [[1, 0], [0, 1]]},
+    ]
+
+
+def test_shards_are_indexed_as_they_are_written(tmp_path, monkeypatch):
+    paths = fl.write(fl.range(4).map(members), tmp_path / "{}.tar", shard_samples=2)
+    monkeypatch.setattr(fl.Tar, "index", lambda *_: 1 / 0)
+    assert len(fl.read(paths)) == 4
+
+
+@pytest.mark.parametrize("name", ["0.tar", "0.jsonl", "0.parquet", "0.tfrecord"])
+def test_an_empty_dataset_makes_an_empty_shard(tmp_path, name):
+    assert list(fl.read(fl.write(fl.range(0), tmp_path / name))) == []
+
+
+def test_a_failure_leaves_only_whole_shards(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        fl.write(fl.range(9).map(lambda n: {"cls": 9 // (5 - n)}), tmp_path / "{}.tar.gz", shard_samples=2)
+    assert sorted(os.listdir(tmp_path)) == ["0.tar.gz", "1.tar.gz"]
+    assert len(list(fl.stream(tmp_path))) == 4
+
+
+def test_old_shards_are_never_mixed_in(tmp_path):
+    Path(tmp_path / "s-007.tar").touch()
+    with pytest.raises(FileExistsError, match=r"s-007\.tar exists"):
+        fl.write(fl.range(1).map(members), tmp_path / "s-{:03}.tar")
+
+
+@pytest.mark.parametrize(
+    ("samples", "name", "complaint"),
+    [
+        ([{"__key__": "a.b", "txt": ""}], "0.tar", "would not be read back"),
+        ([{"__key__": "../a", "txt": ""}], "0.tar", "would not be read back"),
+        ([{"__key__": "a", "txt": ""}] * 2, "0.tar", "'a' would be in .* twice"),
+        ([{"__key__": "a"}], "0.tar", "needs fields"),
+        ([{"x": [1]}], "0.tar", "'x' holds a list"),
+        ([{"x": b""}], "0.jsonl", "cannot hold a bytes"),
+        ([{"x": 1}, {"x": "1"}], "0.parquet", "one type"),
+        ([{"x": 2**70}], "0.parquet", "one type"),
+        ([1], "0.csv", "Cannot write"),
+    ],
+)
+def test_what_would_not_come_back_is_refused(tmp_path, samples, name, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        fl.write(fl.source(samples), tmp_path / name)
+    assert os.listdir(tmp_path) == []
