@@ -3,7 +3,7 @@ import pickle
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,8 +13,6 @@ from formats.archives import indexed, members_of, numbered, tar_bytes, write
 import feedline as fl
 from feedline.errors import StorageError
 from feedline.formats import Tar, resolve
-from feedline.storage.index import FileIndex
-from feedline.storage.ranges import read_ranges
 from feedline.storage.records import Records, scan
 
 SHARDS = [numbered(50, 3000, "x"), [], [{"__key__": "é", "z": b"", "a": b"1"}], numbered(50, 9, "y")]
@@ -129,22 +127,11 @@ def test_no_shard_stays_open(folder):
     assert open_shards() == []
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """A user's format: records of two bytes, given as tuples."""
-
-    extensions = (".pairs",)
-
-    def index(self, file):
-        return FileIndex({"records": np.arange(0, file.size, 2)})
-
-    def read(self, index, records):
-        offsets = index.tables["records"][records]
-        sizes = np.full_like(offsets, 2)
-        return [tuple(data) for data in read_ranges(index.files, index.file_numbers(records), offsets, sizes)]
-
-
-def test_a_format_of_the_users_own(folder):
+def test_the_manuals_own_format(folder):
+    manual = Path(__file__).parents[2].joinpath("docs/custom.md").read_text()
+    exec(manual.partition("## A format")[2].split("```")[1].removeprefix("python"), names := {"__name__": __name__})
     write(folder / "a.pairs", bytes([0, 1, 2, 3]))
     write(folder / "b.pairs", bytes([4, 5]))
-    assert list(fl.read(folder, Pairs())[[2, 0, 1]]) == [(4, 5), (0, 1), (2, 3)]
+    assert list(fl.read(folder, names["Pairs"]())[[2, 0, 1]]) == [(4, 5), (0, 1), (2, 3)]
+    assert list(fl.stream(folder, names["Pairs"]())) == [(0, 1), (4, 5), (2, 3)]
+    fl.testing.assert_resumable(fl.stream(folder, names["Pairs"]()), ways=[])
