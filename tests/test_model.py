@@ -109,6 +109,14 @@ def extend(draw, p, shards):
         "group": lambda: p.then(
             ds.group(lambda x: x // n).map(sum), lambda xs: [sum(run) for _, run in groupby(xs, lambda x: x // n)]
         ),
+        "window group": lambda: p.then(
+            ds.group(lambda x: x % 3, weighted, window=n * 2),
+            lambda xs: [
+                weighted([x for x in run if x % 3 == key])
+                for run in runs(xs, n * 2)
+                for key in dict.fromkeys(x % 3 for x in run)
+            ],
+        ),
         "bucket": lambda: p.then(
             ds.bucket(lambda x: x % 5, 12, window=n * 3, collate=list).unbatch(), list, ordered=False, reshuffled=True
         ),
@@ -141,6 +149,11 @@ def extend(draw, p, shards):
 
 def total(batch):
     return int(batch.sum())
+
+
+def weighted(members):
+    """A sum that also depends on the order."""
+    return sum(int(x) * place for place, x in enumerate(members, 1))
 
 
 async def plus_one(x):
@@ -177,6 +190,13 @@ def combined(draw, p, other):
         "zip": lambda: p.then(
             fl.zip(one.take(both), two.take(both)).map(sum),
             lambda xs: [a + b for a, b in zip(xs, second, strict=False)],
+        ),
+        "zip to the first end": lambda: p.then(
+            fl.zip(one, two, stop="first").map(weighted), lambda xs: list(map(weighted, zip(xs, second, strict=False)))
+        ),
+        "zip to the last end": lambda: p.then(
+            fl.zip(one, two, stop="all", fill=5).map(weighted),
+            lambda xs: list(map(weighted, zip_longest(xs, second, fillvalue=5))),
         ),
         "interleave": lambda: p.then(fl.interleave([one, two]), lambda xs: in_turn([xs, second])),
         "mix": lambda: p.then(

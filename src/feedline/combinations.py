@@ -11,7 +11,7 @@ from feedline.building.rules import free_to_vary, unpadded
 from feedline.dataset import Dataset, IterDataset, dataset_of, require_dataset
 from feedline.order.mixture import whole_weights
 from feedline.order.seeds import Seed, digest
-from feedline.stages.combine import Concatenate, Zip
+from feedline.stages.combine import UNEQUAL, Concatenate, Zip
 from feedline.stages.interleave import Interleave
 from feedline.stages.iterate import Iterate, is_stateful
 from feedline.stages.join import Join
@@ -73,17 +73,24 @@ def concatenate(*datasets: Any) -> Dataset[Any]:
     return dataset_of(Concatenate(stages))
 
 
-def zip(*datasets: Any) -> Dataset[Any]:
-    """Tuples of an element from each dataset; from a dict of datasets, dicts. Finite ones must be equally long.
+def zip(*datasets: Any, stop: Literal["first", "all"] | None = None, fill: Any = None) -> Dataset[Any]:
+    """Tuples of an element from each dataset; from a dict of datasets, dicts.
+
+    Finite ones must be equally long, unless it is to `stop` when the `"first"` ends, or when `"all"` have.
+    `fill` then stands in for those that ended sooner.
 
     >>> list(fl.zip(fl.range(2), fl.source(["a", "b"])))
     [(0, 'a'), (1, 'b')]
     """
+    if stop is not None:
+        one_of("stop", stop, ("first", "all"))
+    if fill is not None and stop != "all":
+        raise ValueError('zip uses fill only with stop="all". Add that, or leave fill out.')
     given = _one_list(datasets)
     stages = _stages("zip", given.values() if isinstance(given, Mapping) else given)
-    if len(lengths := {stage.length for stage in stages} - {None}) > 1:
-        raise ValueError(f"zip needs datasets of one length, not {lengths}. Use take if the rest may be left out.")
-    return dataset_of(Zip(stages, tuple(given) if isinstance(given, Mapping) else None))
+    if stop is None and len(lengths := {stage.length for stage in stages} - {None}) > 1:
+        raise ValueError(f"zip needs datasets of one length, not {lengths}. {UNEQUAL}")
+    return dataset_of(Zip(stages, tuple(given) if isinstance(given, Mapping) else None, stop, fill))
 
 
 def interleave(datasets: Iterable[Dataset[T]], cycle_length: int | None = None) -> IterDataset[T]:

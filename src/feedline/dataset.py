@@ -23,7 +23,7 @@ from feedline.stages.asynchronous import CallAsync
 from feedline.stages.batch import Batch, Collate
 from feedline.stages.bucket import Bucket
 from feedline.stages.expand import Expand, FlatMap, Keep, Unbatch
-from feedline.stages.group import Group
+from feedline.stages.group import Group, GroupWindows
 from feedline.stages.map import Call, CallSeeded, CallWithGenerator, CallWithIndex, Map, is_async
 from feedline.stages.measure import Key, Size
 from feedline.stages.pack import Overflow, PackMethod
@@ -213,13 +213,20 @@ class Dataset(Generic[T]):
         """
         return self.unbatch().batch(size, drop_remainder)
 
-    def group(self, key: Callable[[T], Any], collate: Callable[[list[T]], Any] = list) -> "IterDataset[Any]":
-        """Each run of elements with one key, as a list.
+    def group(
+        self, key: Callable[[T], Any], collate: Callable[[list[T]], Any] = list, window: int | None = None
+    ) -> "IterDataset[Any]":
+        """Each run of elements with one key, as a list. With a window, all in it that have one key.
 
         >>> list(fl.source(["ab", "ac", "b", "ad"]).group(lambda word: word[0]))
         [['ab', 'ac'], ['b'], ['ad']]
+        >>> list(fl.source(["ab", "ac", "b", "ad"]).group(lambda word: word[0], window=4))
+        [['ab', 'ac', 'ad'], ['b']]
         """
-        return IterDataset(Group(free_to_vary(self.stage, "group"), Key("group", key), Collate(collate)))
+        parent, ops = free_to_vary(self.stage, "group"), (Key("group", key), Collate(collate))
+        if window is None:
+            return IterDataset(Group(parent, *ops))
+        return IterDataset(GroupWindows(parent, whole_number("window", window, 1), *ops))
 
     def bucket(
         self,

@@ -1,7 +1,7 @@
 import threading
 
 import pytest
-from helpers import epochs
+from helpers import epochs, plain
 
 import feedline as fl
 
@@ -47,3 +47,36 @@ def test_join_pairs_by_key_and_names_what_it_cannot_pair(make):
         list(fl.join(fl.source(keyed("az")), make(keyed("abc"))))
     with pytest.raises(ValueError, match=r"'a' twice.*element 2 "):
         list(fl.join(fl.source(keyed("a")), make(keyed("aba"))))
+
+
+@pytest.mark.parametrize("make", [fl.source, fl.iterate])
+def test_zip_stops_where_it_is_told(make):
+    short, long = make(["a"]), make([0, 1, 2])
+    assert list(fl.zip(short, long, stop="first")) == [("a", 0)]
+    filled = fl.zip({"s": short, "n": long, "none": make([])}, stop="all", fill="-")
+    assert list(filled.batch(3).map(plain)) == [{"s": ["a", "-", "-"], "n": [0, 1, 2], "none": ["-", "-", "-"]}]
+    fl.testing.assert_resumable(filled.repeat(2).shuffle(0, window=4))
+    endless = fl.zip(short, long.repeat(), stop="all")
+    assert list(endless.take(4)) == [("a", 0), (None, 1), (None, 2), (None, 0)]
+    with pytest.raises(ValueError, match="fill only"):
+        fl.zip(short, long, fill=0)
+
+
+def test_zip_does_not_fill_in_for_an_input_that_failed():
+    def broken():
+        yield "a"
+        raise OSError("gone")
+
+    pairs = iter(fl.zip(fl.iterate(broken), fl.range(3), stop="all"))
+    assert next(pairs) == ("a", 0)
+    with pytest.raises(OSError, match="gone"):
+        next(pairs)
+
+
+def test_a_fill_that_a_map_edits_stays_as_it_was():
+    def mark(pair):
+        pair[0]["seen"] = pair[1]
+        return pair[0]
+
+    pairs = fl.zip(fl.source([{}]), fl.range(3), stop="all", fill={})
+    assert list(pairs.map(mark)) == [{"seen": 0}, {"seen": 1}, {"seen": 2}]

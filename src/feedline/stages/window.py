@@ -35,6 +35,10 @@ class Windowed(StreamOperator):
         """What must be known of each element before `arrange`; with None, elements stay uncomputed."""
         return None
 
+    def decisions(self, measures: Any) -> Any:
+        """A window's measures as whole numbers, which `arrange` gets and a resume checks."""
+        return measures
+
     def arrange(self, elements: Chunk, measures: Any, number: int, scope: Scope) -> Chunk:
         """The outputs of the epoch's window `number`."""
         raise NotImplementedError
@@ -49,12 +53,12 @@ class Windowed(StreamOperator):
         while (size := min(cursor.fill(wanted), wanted)) or delivered:
             if size < wanted:
                 cursor.raise_if_failed()
-            measures = cursor.measures[:size] if size and isinstance(cursor, Measured) else None
+            measures = self.decisions(cursor.measures[:size]) if size and isinstance(cursor, Measured) else None
             found = [size] if measures is None else [size, digest_array(measures) % 2**32]
             if expected not in (None, found):
                 raise StateError(
                     f"The samples that reach {self.signature()} are not those that the state was saved from: their "
-                    "lengths or their number differ. Has a tokenizer, a filter or the data before it changed?"
+                    "lengths, keys or number differ. Has a tokenizer, a filter or the data before it changed?"
                 )
             before = cursor.position
             outputs = self.arrange(cursor.read(size).chunk, measures, number, context.scope)
