@@ -1,0 +1,191 @@
+"""Finding where the records of a text file are, a block of bytes at a time, without parsing them."""
+
+import codecs
+import mmap
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import StorageError
+from feedline.storage.paths import File
+from feedline.storage.ranges import Integers
+from feedline.storage.window import Window
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+WHITESPACE = b" \t\r\n\v\f"
+BLOCK_BYTES = 1 << 19
+_UNMEASURED_BYTES = 1 << 23  # A longer record is measured before it is held.
+_SEPARATOR_BYTES = 3  # the most that must be seen beside a record to know that it is whole
+_LF, _CR = b"\n\r"
+
+
+class Cuts(NamedTuple):
+    """The whole records at the front of some bytes, blank ones too."""
+
+    starts: Integers
+    stops: Integers
+    ends: Integers  # where to go on, which may be after a separator
+    lines: Integers  # how many lines are over at each end
+    opening: bytes  # If there is no record: a few bytes that leave open what the data leaves open, such as a quote.
+
+
+# The flag says that the file ends with these bytes. Raises ValueError if they cannot begin a record.
+Cut: TypeAlias = Callable[[Bytes, bool], Cuts]
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Record `i` is `data[starts[i]:stops[i]]`, and has `lines[i]` lines of `data` before it."""
+
+    data: bytes | mmap.mmap
+    starts: Integers
+    stops: Integers
+    lines: Integers
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Spans":
+        return Spans(self.data, self.starts[which], self.stops[which], self.lines[which])
+
+    def whole(self) -> memoryview:
+        """All the records, with what stands between them."""
+        return memoryview(self.data)[self.starts[0] : self.stops[-1]]
+
+    def each(self) -> list[bytes]:
+        data = self.data
+        return [data[start:stop] for start, stop in zip(self.starts.data, self.stops.data, strict=True)]
+
+
+class Found(NamedTuple):
+    """Records, and their places in the file. The spans' data is overwritten when the next are found."""
+
+    spans: Spans
+    offsets: Integers
+    ends: Integers
+    lines: Integers  # from 1; 0 where the line is not known
+
+
+def find_records(
+    file: File, offset: int, cut: Cut, blank: bytes | None, limit: int, counts_lines: bool = True
+) -> Generator[Found, None, None]:
+    """Leaves out records that have nothing but bytes of `blank`."""
+    line = int(counts_lines and offset == 0)
+    with closing(Window(file)) as window, ExitStack() as stack:
+        scout = cache(lambda: stack.enter_context(closing(Window(file))))
+        if offset == 0 and window.move(0, 3) == 3 and window.buffer[:3] == codecs.BOM_UTF8:
+            offset = 3
+        size, is_last = BLOCK_BYTES, False
+        while not is_last:
+            held = window.move(offset, size)
+            data = np.frombuffer(window.buffer, np.uint8, held)
+            try:
+                cuts = cut(data, False)
+                if is_last := held < size and not len(cuts.ends):
+                    window.check_end()
+                    cuts = cut(data, True)
+                elif not len(cuts.ends):
+                    size = 2 * size if size < _UNMEASURED_BYTES else _measure(scout(), offset, cut, limit)
+                    if not size:
+                        raise too_large(file, place(offset, line), limit)
+            except ValueError as error:
+                raise damaged(file, place(offset, line), error) from error
+            if not len(cuts.ends):
+                continue
+            spans = Spans(window.buffer, cuts.starts, cuts.stops, np.append(0, cuts.lines[:-1]))
+            over = np.flatnonzero(cuts.stops - cuts.starts > limit)
+            kept = np.ones(len(spans), bool) if blank is None else _has_content(spans, data, blank)
+            if len(over):
+                kept[over[0] :] = False
+            lines = spans.lines + line if line else np.zeros_like(spans.lines)
+            if len(good := spans[kept]):
+                yield Found(good, offset + good.starts, offset + cuts.ends[kept], lines[kept])
+            if len(over):
+                raise too_large(file, place(offset + cuts.starts[over[0]], lines[over[0]]), limit)
+            offset += int(cuts.ends[-1])
+            line += int(cuts.lines[-1]) if line else 0
+            size = max(BLOCK_BYTES, window.end - offset)
+
+
+def _measure(scout: Window, offset: int, cut: Cut, limit: int) -> int:
+    """How many bytes from `offset` on hold a whole record, or 0 if it is too long. Holds one block at a time."""
+    size, opening = 0, b""
+    while size <= limit + _SEPARATOR_BYTES:
+        held = scout.move(offset + size, BLOCK_BYTES)
+        cuts = cut(np.frombuffer(opening + scout.buffer[:held], np.uint8), False)
+        if len(cuts.ends) or not held:
+            if not held:
+                scout.check_end()
+            length = size - len(opening) + int(cuts.stops[0]) if held else size
+            return size + held + 1 if length <= limit + _SEPARATOR_BYTES else 0
+        size, opening = size + held, cuts.opening
+    return 0
+
+
+def _has_content(spans: Spans, data: Bytes, blank: bytes) -> NDArray[np.bool_]:
+    kept: NDArray[np.bool_] = spans.stops > spans.starts
+    is_blank = one_of(blank)
+    doubtful = kept & is_blank.take(data.take(spans.starts)) & is_blank.take(data.take(spans.stops - 1))
+    kept[doubtful] = [bool(record.strip(blank)) for record in spans[doubtful].each()]
+    return kept
+
+
+def cut_lines(data: Bytes, is_last: bool) -> Cuts:
+    """A line ends with LF, CRLF or CR, as for `open`."""
+    controls = positions(data, lambda part: part <= _CR)
+    kinds = data.take(controls)
+    if (kinds == _CR).any():
+        is_break = (kinds == _LF) | (kinds == _CR)
+        if data[-1] == _CR and not is_last:
+            is_break[-1] = False  # Its LF may be in the next block.
+        breaks, kinds = controls[is_break], kinds[is_break]
+        pairs = np.flatnonzero((kinds[:-1] == _CR) & (kinds[1:] == _LF) & (np.diff(breaks) == 1))
+        stops, ends = np.delete(breaks, pairs + 1), np.delete(breaks, pairs) + 1
+    else:
+        stops = controls[kinds == _LF]
+        ends = stops + 1
+    if is_last and len(data) > (ends[-1] if len(ends) else 0):
+        stops, ends = np.append(stops, len(data)), np.append(ends, len(data))
+    opening = b"\r" if data[-1:].tobytes() == b"\r" else b""
+    return Cuts(np.append(0, ends)[:-1], stops, ends, np.arange(1, len(ends) + 1), opening)
+
+
+def join_lines(lines: Cuts, is_end: NDArray[np.bool_], is_last: bool, opening: bytes) -> Cuts:
+    """Records of several lines. The end of the file ends one too, and leaves the complaint to the parser."""
+    is_end[-1:] |= is_last
+    ends = lines.ends[is_end]
+    return Cuts(np.append(0, ends)[:-1], lines.stops[is_end], ends, lines.lines[is_end], opening)
+
+
+def positions(data: Bytes, test: Callable[[Bytes], NDArray[np.bool_]]) -> Integers:
+    """Where `test` holds. It works in steps, so that a huge record needs no mask of its own size."""
+    steps = range(0, max(len(data), 1), BLOCK_BYTES)
+    return np.concatenate([test(data[at : at + BLOCK_BYTES]).nonzero()[0] + at for at in steps])
+
+
+def one_of(members: bytes) -> NDArray[np.bool_]:
+    """A table that says for each value of a byte whether it is among `members`."""
+    table = np.zeros(256, bool)
+    table[list(members)] = True
+    return table
+
+
+def place(offset: int, line: int) -> str:
+    return f"line {line}" if line else f"the record at byte {offset}"
+
+
+def damaged(file: File, where: str, error: ValueError) -> StorageError:
+    return StorageError(f"{file.path} cannot be read at {where}: {error}")
+
+
+def too_large(file: File, where: str, limit: int) -> StorageError:
+    return StorageError(
+        f"In {file.path}, {where} is longer than {limit} bytes. "
+        "Raise the format's max_record_bytes, or look there for a quote or bracket that is never closed."
+    )
