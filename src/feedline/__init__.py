@@ -32,6 +32,7 @@ from feedline.runtime.merging import merge_states
 from feedline.sources import iterate, range, read, source, stream
 from feedline.stages.custom import IndexedStage, WindowStage
 from feedline.stages.pack_rows import cumulative_lengths
+from feedline.storage.disk_cache import DiskCache
 from feedline.writing import write
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Cifar",
     "Csv",
     "Dataset",
+    "DiskCache",
     "Files",
     "Idx",
     "ImageFolder",

@@ -1,7 +1,7 @@
 """The functions that start a pipeline."""
 
 import builtins
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from feedline.arguments import whole_number
@@ -11,6 +11,7 @@ from feedline.order.seeds import Seed, digest
 from feedline.stages.iterate import Iterate, NodeSource
 from feedline.stages.sources import Range, Read, source_of
 from feedline.stages.stream import Stream
+from feedline.storage.disk_cache import DiskCache
 from feedline.storage.paths import Paths
 from feedline.storage.records import Format, Records
 
@@ -49,17 +50,35 @@ def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]
     return IterDataset(Iterate(NodeSource(iterable) if is_node else iterable))
 
 
-def read(paths: Paths, format: Format | None = None) -> MapDataset[Any]:
-    """The samples in a file, folder, glob, brace range or list of those, in any order, through a cached index."""
-    files, format = resolve(paths, format)
+def read(
+    paths: Paths,
+    format: Format | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: DiskCache | None = None,
+) -> MapDataset[Any]:
+    """The samples in a file, folder, glob, brace range or list of those, in any order, through a cached index.
+
+    For URLs, `storage_options` go to fsspec's file system, and `cache` keeps copies on a local disk.
+    """
+    files, format = resolve(paths, format, storage_options=storage_options, cache=cache)
     return MapDataset(Read(Records(files, format), repr(format)))
 
 
-def stream(paths: Paths, format: Format | None = None, seed: int | None = None, parallel: int = 8) -> IterDataset[Any]:
+def stream(
+    paths: Paths,
+    format: Format | None = None,
+    seed: int | None = None,
+    parallel: int = 8,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: DiskCache | None = None,
+) -> IterDataset[Any]:
     """Reads `parallel` files at a time, compressed ones too, taking a sample from each in turn.
 
-    With a seed, the files come in a new order each epoch.
+    With a seed, the files come in a new order each epoch. `storage_options` and `cache` are as in `read`.
     """
     parallel = whole_number("parallel", parallel, 1)
     salted = None if seed is None else Seed(whole_number("seed", seed), digest("stream", seed))
-    return IterDataset(Stream(*resolve(paths, format), salted, parallel))
+    files, format = resolve(paths, format, storage_options=storage_options, cache=cache)
+    return IterDataset(Stream(files, format, salted, parallel))

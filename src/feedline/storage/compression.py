@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from typing import Any
+from typing import Any, BinaryIO
 
 from feedline.extras import require
 
@@ -16,6 +16,7 @@ _SHORT_FORMS = {
     ".tbz": ".tar.bz2",
     ".tbz2": ".tar.bz2",
 }
+COMPRESSED_ENDINGS = (*_MODULES, *_SHORT_FORMS)
 
 
 def split_compression(name: str) -> tuple[str, str]:
@@ -32,3 +33,8 @@ def opener(name: str) -> Any:
     if module is None:
         return open
     return (require(module, "zstd") if module == _ZSTD else importlib.import_module(module)).open
+
+
+def decompressed(name: str, stored: BinaryIO) -> Any:
+    """The contents of the open file `stored`. Closing the result may leave `stored` open."""
+    return opener(name)(stored, "rb") if split_compression(name)[1] else stored

@@ -2,59 +2,23 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO, TypeAlias
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 from braceexpand import braceexpand
 
-from feedline.errors import StorageError
-from feedline.storage.compression import split_compression
+from feedline.storage.compression import COMPRESSED_ENDINGS, split_compression
+from feedline.storage.disk_cache import DiskCache
+from feedline.storage.file import File as File
+from feedline.storage.remote.listing import list_urls
+from feedline.storage.remote.redaction import public
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-
-@dataclass(frozen=True)
-class File:
-    """A file as it was when it was listed."""
-
-    path: str
-    size: int
-    # Tools such as `cp -p` put the modification time back, so the change time counts too.
-    times: tuple[int, int] = field(repr=False)
-
-    @classmethod
-    def at(cls, path: str | os.PathLike[str]) -> "File":
-        status = os.stat(path)
-        return cls(os.path.abspath(path), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
-
-    @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
-
-    @property
-    def is_local(self) -> bool:
-        """Whether `path` may be given to the system, or to a library that wants a path."""
-        return True
-
-    def open(self) -> BinaryIO:
-        """The bytes as they are stored, seekable. Call `check_unchanged` after reading."""
-        try:
-            return open(self.path, "rb")
-        except OSError as error:
-            raise self.unreadable(error) from error
-
-    def check_unchanged(self) -> None:
-        """Called after reading, so that bytes from another version of the file are never used."""
-        try:
-            status = os.stat(self.path)
-        except OSError as error:
-            raise self.unreadable(error) from error
-        if status.st_size != self.size or (status.st_mtime_ns, status.st_ctime_ns) != self.times:
-            raise StorageError(f"{self.path} changed after the dataset was made. Make the dataset again.")
-
-    def unreadable(self, cause: OSError) -> StorageError:
-        return StorageError(f"{self.path} cannot be read: {cause}. Check the file and its storage.")
+_SERVER = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 
 
 def expand(
@@ -63,39 +27,57 @@ def expand(
     *,
     recursive: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-    cache: Any = None,
+    cache: DiskCache | None = None,
 ) -> tuple[File, ...]:
     """Lists files: lists and braces in the order written, folders and globs sorted.
 
-    `is_data` picks among the files of a folder. Files that are named or matched are always taken.
+    `is_data` picks among the files of a folder, and with `recursive` of its subfolders. Files that are
+    named or matched are always taken. `storage_options` and `cache` are for URLs.
     """
     patterns = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if isinstance(paths, set | frozenset):
         patterns.sort()  # A set's order differs from one process to the next.
     if not patterns:
         raise ValueError("The list of paths is empty.")
+    if not isinstance(cache, DiskCache | None):
+        raise TypeError(f"cache must be an fl.DiskCache(folder), not a {type(cache).__name__}.")
+    choices = [(choice, pattern) for pattern in patterns for choice in _choices(pattern.removeprefix("file://"))]
     files: list[File] = []
-    for pattern in patterns:
-        for path in _matches(pattern):
-            files += map(File.at, _in_folder(path, is_data, recursive) if os.path.isdir(path) else [path])
+    for server, group in groupby(choices, key=lambda pair: _server(pair[0])):
+        if server:
+            urls = [url for url, _ in group]
+            listings = list_urls(urls, is_data, recursive, storage_options or {}, cache)
+            for url, (is_folder, found) in zip(urls, listings, strict=True):
+                files += _checked(public(url), found) if is_folder else found
+            continue
+        for path in (path for pair in group for path in _matches(*pair)):
+            if os.path.isdir(path):
+                files += _checked(path, list(_walk(os.path.abspath(path), is_data, recursive)))
+            else:
+                files.append(File.at(path))
     return tuple(files)
 
 
-def _matches(pattern: str) -> list[str]:
+def _server(path: str) -> str | None:
+    match = _SERVER.match(path)
+    return match[0] if match else None
+
+
+def _choices(pattern: str) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
     try:
-        choices = list(braceexpand(os.path.expanduser(pattern), escape=False))
+        return list(braceexpand(os.path.expanduser(pattern), escape=False))
     except ValueError:  # Braces that do not pair up are part of a name.
-        choices = [pattern]
-    matches = []
-    for choice in choices:
-        found = [choice] if os.path.exists(choice) else _glob(choice)
-        if not found:
-            origin = "" if choice == pattern else f" (from {pattern!r})"
-            raise FileNotFoundError(f"No file matches {choice!r}{origin}. Check the path.")
-        matches += found
-    return matches
+        return [pattern]
+
+
+def _matches(choice: str, pattern: str) -> list[str]:
+    found = [choice] if os.path.exists(choice) else _glob(choice)
+    if not found:
+        origin = "" if choice == pattern else f" (from {pattern!r})"
+        raise FileNotFoundError(f"No file matches {choice!r}{origin}. Check the path.")
+    return found
 
 
 def _glob(pattern: str) -> list[str]:
@@ -108,30 +90,36 @@ def _glob(pattern: str) -> list[str]:
     return sorted([path for path in found if not os.path.isdir(path)] or found)
 
 
-def _walk(folder: str, is_data: Callable[[str], bool], recursive: bool) -> Iterator[str]:
+def _walk(folder: str, is_data: Callable[[str], bool], recursive: bool, above: tuple[str, ...] = ()) -> Iterator[File]:
+    if (real := os.path.realpath(folder)) in above:  # A link back up leads only to files that come anyway.
+        return
     with os.scandir(folder) as listing:
-        entries = sorted((entry.name, entry.path, entry.is_dir()) for entry in listing if entry.name[0] != ".")
-    for name, path, is_folder in entries:
-        if is_folder and recursive:
-            yield from _walk(path, is_data, recursive)
-        elif not is_folder and is_data(name):
-            yield path
+        entries = sorted(listing, key=attrgetter("name"))
+    for entry in entries:
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry.path, is_data, recursive, (*above, real)) if recursive else ()
+        elif is_data(entry.name):
+            yield File.of(entry.path, os.stat(entry.path))
 
 
-def _in_folder(folder: str, is_data: Callable[[str], bool], recursive: bool) -> list[str]:
-    paths = list(_walk(folder, is_data, recursive))
-    if not paths:
+def _checked(folder: str, files: Sequence[File]) -> Sequence[File]:
+    """The files of a folder, unless there are none, or the same data is there in two forms."""
+    if not files:
         raise FileNotFoundError(
             f"The folder {folder!r} holds no data files. For files in its subfolders, or with other "
             "extensions, give a pattern such as 'folder/**/*.tar'."
         )
+    if not any(file.path.lower().endswith(COMPRESSED_ENDINGS) for file in files):
+        return files
     forms: dict[str, tuple[str, str]] = {}
-    for path in paths:
-        stem, compression = split_compression(path)
-        other, other_compression = forms.setdefault(stem, (path, compression))
+    for file in files:
+        stem, compression = split_compression(file.path)
+        other, other_compression = forms.setdefault(stem, (file.path, compression))
         if compression != other_compression:
             raise ValueError(
-                f"{other} and {path} look like the same data, which would then come twice. "
+                f"{other} and {file.path} look like the same data, which would then come twice. "
                 "Give a pattern that picks the files, such as 'folder/*.tar'."
             )
-    return paths
+    return files

@@ -1,9 +1,10 @@
 """Reading a file from front to back through one reused buffer."""
 
 import mmap
+from contextlib import ExitStack
 
 from feedline.errors import StorageError
-from feedline.storage.compression import opener
+from feedline.storage.compression import decompressed
 from feedline.storage.paths import File
 
 _SALVAGE_STEP = 512
@@ -17,15 +18,12 @@ class Window:
         self.start = self.end = 0
         # Unlike a bytearray, anonymous memory gives `bytes` when sliced, with a single copy.
         self.buffer = mmap.mmap(-1, 1, access=mmap.ACCESS_COPY)
-        self._open = opener(file.name)
         self._fault: Exception | None = None
-        try:
-            self._source = self._open(file.path, "rb")
-        except OSError as error:
-            raise file.unreadable(error) from error
+        self._opened = ExitStack()
+        self._open()
 
     def close(self) -> None:
-        self._source.close()
+        self._opened.close()
 
     def move(self, start: int, size: int) -> int:
         """Holds `size` bytes from `start` on, or all that are left. Returns how many it holds."""
@@ -53,6 +51,13 @@ class Window:
                 "Copy or write the file again."
             ) from self._fault
 
+    def _open(self) -> None:
+        self.close()
+        with ExitStack() as stack:
+            stored = stack.enter_context(self.file.open(sequential=True))
+            self._source = stack.enter_context(decompressed(self.file.name, stored))
+            self._opened = stack.pop_all()
+
     def _fill(self, target: memoryview, position: int) -> int:
         if self._fault is not None:
             return 0
@@ -60,6 +65,8 @@ class Window:
             if position != self.end:
                 self._source.seek(position)
             count: int = self._source.readinto(target)
+        except StorageError:  # The storage failed, not the data, and has been tried again already.
+            raise
         except Exception:  # Each codec has error types of its own.
             count = self._salvage(target, position)
         self.file.check_unchanged()
@@ -69,8 +76,7 @@ class Window:
         """A read that fails drops its good bytes too, so this repeats it in small steps."""
         count = 0
         try:
-            self._source.close()
-            self._source = self._open(self.file.path, "rb")
+            self._open()
             self._source.seek(position)
             while step := self._source.read1(min(_SALVAGE_STEP, len(target) - count)):
                 target[count : count + len(step)] = step

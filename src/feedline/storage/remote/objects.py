@@ -1,0 +1,70 @@
+"""S3, GCS, Azure and whatever else fsspec has a file system for."""
+
+import asyncio
+import glob
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from feedline.storage.remote.store import Entry, Store
+
+_VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
+
+
+class ObjectStore(Store):
+    async def describe(self, address: str) -> Entry:
+        return _entry(await self._info(address))
+
+    async def copy(self, entry: Entry, start: int, end: int, write: Callable[[bytes], object]) -> bool:
+        failure = None
+        try:
+            data = await asyncio.wait_for(self._call("cat_file", entry.address, start=start, end=end), self.timeout)
+        except TimeoutError:
+            raise
+        except Exception as error:  # Perhaps the object has become too short for this range.
+            failure = error
+        # fsspec does not tell which version it read. If the object is still the same, it was that one.
+        now = await self.describe(entry.address)
+        if (now.size, now.version) != (entry.size, entry.version):
+            return False
+        if failure:
+            raise failure
+        if len(data) > end - start:
+            raise ValueError("the server sent more than the range that was asked for")
+        write(data)
+        return True
+
+    async def search(self, url: str, recursive: bool) -> tuple[str | None, list[Entry]]:
+        """One attempt to find the files that `url` means, sorted, and their folder if it means a folder."""
+        address = self.client._strip_protocol(url)
+        info = None
+        with suppress(FileNotFoundError):  # A name that exists is no pattern, whatever brackets it has.
+            info = await self._info(address)
+        if info and info["type"] != "directory":
+            return None, [_entry(info)]
+        if info and recursive:
+            found = (await self._call("find", address, detail=True)).values()
+        elif info:
+            found = await self._call("ls", address, detail=True)
+        else:
+            found = (await self._call("glob", address, detail=True)).values() if glob.has_magic(address) else []
+        entries = [_entry(item) for item in found if item["type"] != "directory" and not item["name"].endswith("/")]
+        if info:
+            return address.rstrip("/"), sorted(entries, key=lambda entry: entry.address.split("/"))
+        # As on a local disk, a wildcard does not match a hidden name.
+        visible = [entry for entry in entries if entry.address.count("/.") <= address.count("/.")]
+        return None, sorted(visible, key=lambda entry: entry.address)
+
+    async def _info(self, address: str) -> Any:
+        self.client.invalidate_cache()
+        return await asyncio.wait_for(self._call("info", address), self.timeout)
+
+    async def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        if self.client.async_impl:  # fsspec's name for the coroutine has an underscore
+            return await getattr(self.client, f"_{method}")(*arguments, **options)
+        return await asyncio.to_thread(getattr(self.client, method), *arguments, **options)
+
+
+def _entry(info: Mapping[str, Any]) -> Entry:
+    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    return Entry(info["name"], int(info["size"]), version.strip('"'))
