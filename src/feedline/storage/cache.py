@@ -7,9 +7,8 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-import platformdirs
-
 from feedline.errors import StorageError
+from feedline.storage.disk_cache import cache_folder
 from feedline.storage.index import FileIndex, Index, map_index, write_index
 from feedline.storage.paths import File
 
@@ -32,9 +31,8 @@ def cached_index(files: tuple[File, ...], kind: str, build: Callable[[File], Fil
 
     identity = repr((_VERSION, kind, [(file.path, file.size, file.times) for file in files]))
     name = hashlib.sha256(identity.encode()).hexdigest()[:32] + ".index"
-    cache = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline", appauthor=False)
     try:
-        return _load_or_write(os.path.abspath(os.path.join(cache, "indexes", name)), files, parts)
+        return _load_or_write(os.path.abspath(os.path.join(cache_folder(), "indexes", name)), files, parts)
     except StorageError:
         raise
     except OSError:  # The cache folder is read-only or full.

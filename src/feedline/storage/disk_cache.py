@@ -51,16 +51,16 @@ class DiskCache:
     def holds(self, key: str, path: str) -> bool:
         return self._place(key, path).exists()
 
-    def open(self, key: str, path: str, download: Callable[[BinaryIO], None]) -> BinaryIO:
+    def open(self, key: str, path: str, size: int, download: Callable[[BinaryIO], None]) -> BinaryIO:
         """The copy of the file at `path`, whose version `key` stands for. It stays readable if it is dropped."""
         place = self._place(key, path)
         with suppress(OSError):
-            return _use(place)
+            return _use(place, size)
         try:
             with self._lock(place.name):
                 with suppress(FileNotFoundError):  # Another process may have had the lock.
-                    return _use(place)
-                return self._fill(place, path, download)
+                    return _use(place, size)
+                return self._fill(place, path, size, download)
         except StorageError:
             raise
         except OSError as error:
@@ -86,10 +86,13 @@ class DiskCache:
         (self.folder / "locks").mkdir(parents=True, exist_ok=True)
         return require("filelock", "remote").FileLock(self.folder / "locks" / name[:3], timeout=timeout)
 
-    def _fill(self, place: Path, path: str, download: Callable[[BinaryIO], None]) -> BinaryIO:
+    def _fill(self, place: Path, path: str, size: int, download: Callable[[BinaryIO], None]) -> BinaryIO:
         draft = place.with_suffix(".part")
         try:
             with open(draft, "w+b") as target:
+                with self._lock("sum"):  # Copies are dropped only under this lock.
+                    self._make_room(size)
+                    target.truncate(size)  # so that others count all of it from now on
                 download(target)
                 target.flush()
                 os.fsync(target.fileno())  # or a power cut could leave a hollow copy under the final name
@@ -98,49 +101,58 @@ class DiskCache:
                     target.seek(0)
                     if (found := f"{method}:{hashlib.file_digest(target, method).hexdigest()}") != expected:
                         raise StorageError(f"{path} has the checksum {found}, not {expected}. Check both.")
-            with self._lock("sum"):  # Copies are dropped only under this lock.
+            with self._lock("sum"):
                 os.replace(draft, place)
-                self._count(place)
-                return _use(place)
+                copy = _use(place, size)
+                self._make_room(0)  # Downloads that ran side by side may not all have fitted.
+                return copy
         finally:
             draft.unlink(missing_ok=True)
 
-    def _count(self, newest: Path) -> None:
-        """Adds a new copy to the running total, and makes room if that is over the limit or unknown."""
+    def _make_room(self, size: int) -> None:
+        """Adds `size` to the running total, and looks through the folder only if that is too much or unknown."""
         record = self.folder / "locks" / "total"
         total = self.limit + 1
         with suppress(OSError, ValueError):
-            total = int(record.read_text()) + newest.stat().st_size
-        record.write_text(str(total if total <= self.limit else self._trim(newest)))
+            total = int(record.read_text()) + size
+        record.write_text(str(total if total <= self.limit else self._trim(size)))
 
-    def _trim(self, newest: Path) -> int:
+    def _trim(self, total: int) -> int:
+        """Given the bytes that are about to come, returns the total with them."""
         copies = []
         for place in self.folder.iterdir():
-            # A draft whose lock is free was left by a process that died. A busy lock raises a kind of OSError.
-            with suppress(OSError):
-                if _OUR_NAME.fullmatch(place.name) and place.suffix == ".part":
-                    with self._lock(place.name, timeout=0):
-                        place.unlink()
-                elif _OUR_NAME.fullmatch(place.name):
-                    status = place.stat()
+            if not _OUR_NAME.fullmatch(place.name):
+                continue
+            with suppress(OSError):  # A busy lock raises a kind of OSError.
+                status = place.stat()
+                total += status.st_size
+                if place.suffix == ".copy":
                     copies.append((status.st_mtime_ns, status.st_size, place))
-        total = sum(size for _, size, _ in copies)
+                    continue
+                with self._lock(place.name, timeout=0):  # It is free, so the draft's process died.
+                    place.unlink()
+                    total -= status.st_size
         goal = total if total <= self.limit else self.limit * _TRIMMED_SHARE
         for _, size, place in sorted(copies):
-            if total > goal and place != newest:
+            if total > goal:
                 with suppress(OSError):  # Windows refuses while the file is open.
                     place.unlink()
                     total -= size
         return total
 
 
+def cache_folder() -> str:
+    return os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline", appauthor=False)
+
+
 def spare_cache(size: int) -> DiskCache:
     """For a file whose server sends only all of it, when the user named no cache."""
-    root = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_dir("feedline", appauthor=False)
-    return DiskCache(os.path.join(root, "downloads"), max(size, _SPARE_BYTES))
+    return DiskCache(os.path.join(cache_folder(), "downloads"), max(size, _SPARE_BYTES))
 
 
-def _use(place: Path) -> BinaryIO:
+def _use(place: Path, size: int) -> BinaryIO:
+    if place.stat().st_size != size:
+        raise FileNotFoundError(f"{place} is not whole")
     with suppress(OSError):  # It may belong to another user.
         os.utime(place)
     return open(place, "rb")

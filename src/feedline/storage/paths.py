@@ -75,6 +75,8 @@ def _choices(pattern: str) -> list[str]:
 def _matches(choice: str, pattern: str) -> list[str]:
     found = [choice] if os.path.exists(choice) else _glob(choice)
     if not found:
+        if "://" in pattern:  # such as fsspec's chains, "zip://a::s3://b"
+            raise FileNotFoundError(f"No file matches {public(choice)!r}. A URL must start with one scheme.")
         origin = "" if choice == pattern else f" (from {pattern!r})"
         raise FileNotFoundError(f"No file matches {choice!r}{origin}. Check the path.")
     return found

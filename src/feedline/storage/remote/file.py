@@ -40,7 +40,7 @@ class RemoteFile(File):
 
     def open(self, sequential: bool = False) -> BinaryIO:
         if self.cache:
-            return self.cache.open(self.key, self.path, self._download)
+            return self.cache.open(self.key, self.path, self.size, self._download)
         return io.BufferedReader(self._reader(sequential), LEAST_BYTES)
 
     def check_unchanged(self) -> None:

@@ -104,6 +104,8 @@ def _file(store: Store, cache: DiskCache | None, path: str, entry: Entry) -> Rem
     if cache:
         cache.check(path, entry.size)
     elif not entry.serves_ranges and entry.size:
-        cache, key = spare_cache(entry.size), stamp
+        cache = spare_cache(entry.size)
+    if not (cache and cache.checksums):
+        key = stamp
     times = int.from_bytes(stamp[:8]), int.from_bytes(stamp[8:])
     return RemoteFile(path, entry.size, times, entry, store, cache, key.hex())

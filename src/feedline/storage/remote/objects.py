@@ -6,20 +6,25 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from feedline.storage.remote.reader import LEAST_BYTES, PIECE_BYTES
 from feedline.storage.remote.store import Entry, Store
 
 _VERSION_KEYS = ("generation", "ETag", "etag", "mtime", "last_modified", "modify", "created")
 
 
 class ObjectStore(Store):
+    # A client gives a range whole or not at all, so on a slow link only a smaller one arrives in time.
+    _most_bytes = PIECE_BYTES
+
     async def describe(self, address: str) -> Entry:
         return _entry(await self._info(address))
 
     async def copy(self, entry: Entry, start: int, end: int, write: Callable[[bytes], object]) -> bool:
-        failure = None
+        failure, end = None, min(end, start + self._most_bytes)
         try:
             data = await asyncio.wait_for(self._call("cat_file", entry.address, start=start, end=end), self.timeout)
         except TimeoutError:
+            self._most_bytes = max((end - start) // 4, LEAST_BYTES)
             raise
         except Exception as error:  # Perhaps the object has become too short for this range.
             failure = error
@@ -31,6 +36,7 @@ class ObjectStore(Store):
             raise failure
         if len(data) > end - start:
             raise ValueError("the server sent more than the range that was asked for")
+        self._most_bytes = min(self._most_bytes + len(data) // 64, PIECE_BYTES)
         write(data)
         return True
 

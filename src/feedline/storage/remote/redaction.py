@@ -8,6 +8,7 @@ from urllib.parse import unquote
 # A password may hold a slash. In "abfs://container@account", what stands before the "@" is no login.
 _LOGIN = re.compile(r"(?<=://)[^/:@\[]*:(?!\d+/)(?:[^/]*|[^@]*)@|(?:(?<=http://)|(?<=https://))[^/]*@", re.IGNORECASE)
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+_ANY_QUERY = re.compile(r"\?[^\s'\"]+")  # In a path, a "?" with no "=" after it is a wildcard.
 _SHORTEST_SECRET = 4
 
 
@@ -23,9 +24,9 @@ def public(url: str) -> str:
 
 def redact(message: str, url: str, options: Mapping[str, Any]) -> str:
     """Another library's message, without anything that came from `options`, or from a login or a query."""
-    private = [*_strings(options), *_LOGIN.findall(url), *_QUERY.findall(url)]
+    private = [*_strings(options), *_LOGIN.findall(url), *_ANY_QUERY.findall(url)]
     words = {word for text in private for word in re.split(r"[\s;:@?&=]", text) if len(word) >= _SHORTEST_SECRET}
-    message = _QUERY.sub("", _LOGIN.sub("", message))
+    message = _ANY_QUERY.sub("", _LOGIN.sub("", message))
     for word in sorted(words | set(map(unquote, words)), key=len, reverse=True):
         message = message.replace(word, "***")
     return message

@@ -6,7 +6,7 @@ import os
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from feedline.arguments import whole_number
@@ -17,9 +17,10 @@ from feedline.storage.remote.redaction import public, redact
 T = TypeVar("T")
 
 REQUESTS_AT_ONCE = 64
-FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.25, 10.0, 60
 _TIMEOUT, _RETRIES = 30.0, 7
 _LASTING = (FileNotFoundError, PermissionError, ImportError, LookupError, TypeError, ValueError)
+_REFUSALS = ("OSError: Forbidden", "NoCredentialsError", "ClientAuthenticationError")  # These carry no status.
 _LIBRARIES = {
     "s3": ("s3fs", "s3"),
     "s3a": ("s3fs", "s3"),
@@ -41,7 +42,7 @@ _turns: dict[int, tuple[Any, asyncio.Semaphore]] = {}
 class Entry:
     """An object as a server described it."""
 
-    address: str  # may hold credentials
+    address: str = field(repr=False)  # may hold credentials
     size: int
     version: str  # empty if the server gives none
     serves_ranges: bool = True
@@ -100,13 +101,13 @@ class Store:
                     return await attempt()
             except Exception as error:
                 # The error itself may hold credentials, so ours is raised outside this block, with no chain.
-                reason, status = self._reason(error, path), _status(error)
+                reason, status, asked = self._reason(error, path), _status(error), _retry_after(error)
                 missing = status == 404 or isinstance(error, FileNotFoundError)
                 lasting = status < 500 and status not in (408, 429) if status else isinstance(error, _LASTING)
             failures, reached = 1 if progress() > reached else failures + 1, progress()
             if missing:
                 raise FileNotFoundError(f"No file matches {public(path)!r}. Check the path.")
-            if lasting:
+            if lasting or reason.startswith(_REFUSALS):
                 raise StorageError(f"{public(path)} cannot be read: {reason}. Check the URL and storage_options.")
             if failures > self.retries:
                 raise StorageError(
@@ -114,7 +115,8 @@ class Store:
                     "Check the server, or raise 'retries' or 'timeout' in storage_options."
                 )
             _log.info("Trying %s again: %s", public(path), reason)
-            await asyncio.sleep(min(FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1))
+            pause = min(FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+            await asyncio.sleep(max(pause, asked))
 
     def _reason(self, error: Exception, url: str) -> str:
         if isinstance(error, TimeoutError | require("fsspec", "remote").FSTimeoutError):
@@ -124,9 +126,15 @@ class Store:
 
 def _status(error: Exception) -> int:
     """The HTTP status, under any of the names that clients give it."""
-    values = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+    holders = error, getattr(error, "response", None)
+    values = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
     status = next((value for value in values if isinstance(value, int)), 0)
     return status if status >= 400 else 0
+
+
+def _retry_after(error: Exception) -> int:
+    seconds = str((getattr(error, "headers", None) or {}).get("Retry-After"))
+    return min(int(seconds), _LONGEST_ASKED_PAUSE) if seconds.isdecimal() else 0
 
 
 def wait(future: Future[T]) -> T:
