@@ -63,7 +63,9 @@ def holds_numbers(sample: Any) -> bool:
 
 def _from_columns(column: Values, work: Work, path: str) -> Any:
     if isinstance(column, Fields):
-        return column.each(lambda inner: collate(inner, work, path)).columns
+        like = column.columns
+        named = like.items() if isinstance(like, dict) else enumerate(like)
+        return rebuild(like, [collate(inner, work, f"{path}[{key!r}]") for key, inner in named])
     array = column.array if isinstance(column, Integers) else column
     if isinstance(array, np.ndarray) and array.ndim == 1 and array.dtype.kind in "OSTU":
         return collate(rows(column), work, path)

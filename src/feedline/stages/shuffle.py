@@ -10,7 +10,9 @@ from feedline.order.permutation import permute
 from feedline.order.seeds import Indices, Scope, Seed, combine
 from feedline.order.windows import permute_locally
 from feedline.stages.chunks import Chunk
-from feedline.stages.stage import Operator
+from feedline.stages.select import Choose, Slice, Split
+from feedline.stages.sources import Read
+from feedline.stages.stage import Operator, Stage
 from feedline.stages.window import Windowed
 
 
@@ -20,6 +22,9 @@ class Shuffle(Operator):
 
     seed: Seed
     window: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_sources(self.parent, self.window or self.parent.length or 0)
 
     @property
     def reshuffles(self) -> bool:
@@ -37,6 +42,17 @@ class Shuffle(Operator):
             which = slice(None) if isinstance(keys, int) else keys == key
             places[which] = permute_locally(indices[which], length, self.window, self.parent.blocks, key)
         return self.parent.get(places, scope)
+
+
+def _check_sources(stage: Stage, count: int) -> None:
+    """Tells each source how long a stretch of it is mixed when `count` neighbours of `stage` are."""
+    if isinstance(stage, Read):
+        stage.check_shuffle(count)
+    elif isinstance(stage, Slice):
+        _check_sources(stage.parent, count * abs(stage.step))
+    elif not isinstance(stage, (Choose, Split)):  # whose order is scattered already
+        for part in stage.inputs:
+            _check_sources(part, count * part.length // stage.length if part.length and stage.length else count)
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,9 +67,16 @@ class Read(Stage):
     def length(self) -> int:
         return len(self.records)
 
-    @property
+    @cached_property
     def blocks(self) -> Indices:
-        return self.records.starts
+        """Files, or the format's own blocks, such as row groups."""
+        own = getattr(self.records.format, "blocks", None)
+        return own(self.records._index) if own else self.records.starts
+
+    def check_shuffle(self, rows: int) -> None:
+        """Lets the format refuse to have a stretch of this many rows read in a random order."""
+        if check := getattr(self.records.format, "check_shuffle", None):
+            check(self.records._index, rows)
 
     @cached_property
     def _fetch(self) -> Op:

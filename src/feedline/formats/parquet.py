@@ -1,0 +1,159 @@
+"""Parquet, decoded by pyarrow."""
+
+import hashlib
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import StorageError
+from feedline.extras import require
+from feedline.formats.arrays import row_name, rows_in_a_block
+from feedline.formats.arrow_columns import columns_of, take
+from feedline.formats.row_groups import Opened, RowGroups, index_of, reading, source_of
+from feedline.storage import Block, File, FileIndex, Index
+from feedline.storage.compression import split_compression
+from feedline.storage.ranges import Integers
+
+_READ_BUFFER = 1 << 18
+_ROW_NUMBER = "feedline row number"
+
+
+@dataclass(frozen=True, repr=False)
+class Parquet(RowGroups):
+    """Each row is a dict of `columns`, or of all.
+
+    `filters` keeps some rows, and is what `pyarrow.parquet.read_table` takes: `[("lang", "==", "en")]` or an
+    expression. `options` go to `pyarrow.parquet.ParquetFile`.
+    """
+
+    filters: Any = None
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    extensions = (".parquet", ".pq")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.filters is not None:
+            _ = self._condition  # so that a malformed one is refused here
+
+    def __repr__(self) -> str:
+        options = {key: value for key, value in sorted(self.options.items()) if key.startswith("coerce")}
+        return f"Parquet(columns={self.columns}, filters={_described(self.filters)}, options={options})"
+
+    def scan(self, file: File, offset: int) -> Iterator[Block]:
+        # A remote file is read a column at a time, in order, so that fetching ahead works.
+        with reading(file, "its footer"), source_of(file, sequential=True) as source:
+            reader = self._reader(file, source, buffer_size=_READ_BUFFER if file.is_local else 0)
+            row, names = 0, self.wanted(file, reader.schema_arrow.names) if reader.metadata.num_rows else []
+            for group in range(reader.num_row_groups):
+                count = reader.metadata.row_group(group).num_rows
+                if count and row + count > offset:
+                    with reading(file, f"the group that begins with row {row}"):
+                        yield from self._blocks(file, reader, names, group, row, offset)
+                row += count
+
+    def index(self, file: File) -> FileIndex:
+        with reading(file, "its footer" if self.filters is None else "its filters' columns"), source_of(file) as source:
+            reader, groups = self._reader(file, source), []
+            names = self.wanted(file, reader.schema_arrow.names) if reader.metadata.num_rows else []
+            for group in range(reader.num_row_groups):
+                if count := reader.metadata.row_group(group).num_rows:
+                    kept = self._kept(file, reader, group)
+                    left = count if kept is None else len(kept)
+                    groups.append((left, group, left * _stored_bytes(reader, names, group) // count))
+        return index_of(groups)
+
+    def decode(self, opened: Opened, place: int) -> tuple[Any, int]:
+        with source_of(file := opened.file) as source:
+            reader = self._reader(file, source, metadata=opened.contents)
+            opened.contents, names = reader.metadata, self.wanted(file, reader.schema_arrow.names)
+            self._row_bytes(file, reader, names, place)
+            table = reader.read_row_group(place, names, use_threads=file.is_local).select(names)
+            if (kept := self._kept(file, reader, place)) is not None:
+                table = take(table, kept)
+        return table, table.get_total_buffer_size()
+
+    def name(self, index: Index, record: int) -> str:
+        return super().name(index, record) + ("" if self.filters is None else " of those that pass the filters")
+
+    def _reader(self, file: File, source: Any, **options: Any) -> Any:
+        if split_compression(file.name)[1]:
+            raise StorageError(f"{file.path} is compressed as a whole, which Parquet does not allow. Unpack it first.")
+        options = {"page_checksum_verification": True, "pre_buffer": False, **options, **self.options}
+        return require("pyarrow.parquet", "parquet").ParquetFile(source, **options)
+
+    def _blocks(self, file: File, reader: Any, names: list[str], group: int, row: int, offset: int) -> Iterator[Block]:
+        kept = self._kept(file, reader, group)
+        if kept is not None and not len(kept := kept + row):
+            return
+        size, table_of = (
+            rows_in_a_block(self._row_bytes(file, reader, names, group)),
+            require("pyarrow", "parquet").table,
+        )
+        for batch in reader.iter_batches(size, [group], names, use_threads=False):
+            first, row = row, row + len(batch)
+            rows = np.arange(max(first, offset), row)
+            if kept is not None:
+                rows = kept[kept.searchsorted(max(first, offset)) : kept.searchsorted(row)]
+            if len(rows):
+                self.check_rows(file, batch, first)
+                samples = columns_of(take(table_of(batch).select(names), rows - first))
+                file.check_unchanged()
+                yield Block(samples, (rows + 1).data, partial(_name, rows))
+
+    def _row_bytes(self, file: File, reader: Any, names: list[str], group: int) -> int:
+        """On average: that is all that is known before a group is decoded."""
+        size = _stored_bytes(reader, names, group) // int(reader.metadata.row_group(group).num_rows)
+        if size > self.max_record_bytes:
+            raise self.too_large(file, f"a row of group {group}")
+        return size
+
+    @cached_property
+    def _condition(self) -> Any:
+        return require("pyarrow.parquet", "parquet").filters_to_expression(self.filters)
+
+    def _kept(self, file: File, reader: Any, group: int) -> Integers | None:
+        """The rows of a group that pass the filters."""
+        if self.filters is None:
+            return None
+        # An expression tells its columns only through its text. One too many does no harm.
+        text, present = str(self._condition), reader.schema_arrow.names
+        table = reader.read_row_group(group, [name for name in present if name in text] or None, use_threads=False)
+        try:
+            kept = table.append_column(_ROW_NUMBER, [np.arange(len(table))]).filter(self._condition)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            reason = str(error).partition("\n")[0]
+            raise StorageError(
+                f"The filters {text} do not fit {file.path}, whose columns are {present}: {reason}"
+            ) from error
+        return np.sort(kept[_ROW_NUMBER].to_numpy())
+
+
+def _stored_bytes(reader: Any, names: list[str], group: int) -> int:
+    """Encoded, but not compressed."""
+    meta = reader.metadata.row_group(group)
+    if len(names) == len(reader.schema_arrow):
+        return int(meta.total_byte_size)
+    chunks, starts = map(meta.column, range(meta.num_columns)), tuple(f"{name}." for name in names)
+    return sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts))
+
+
+def _name(rows: Integers, at: int) -> str:
+    return row_name(0, rows[at])
+
+
+def _described(filters: Any) -> str:
+    """In full and alike in every process, which the reprs of sets, arrays and expressions are not."""
+    if isinstance(filters, set | frozenset):
+        return f"[{', '.join(sorted(map(_described, filters)))}]"
+    if isinstance(filters, list | tuple):
+        return f"[{', '.join(map(_described, filters))}]"
+    if hasattr(filters, "tolist"):
+        return _described(filters.tolist())
+    if type(filters).__name__ == "Expression":
+        return f"{filters} {hashlib.sha256(pickle.dumps(filters, 5)).hexdigest()[:16]}"
+    return repr(filters)
