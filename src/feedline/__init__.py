@@ -26,6 +26,7 @@ from feedline.formats import (
     Tokens,
     Zip,
     decode,
+    decoder,
 )
 from feedline.loader import Loader
 from feedline.runtime.merging import merge_states
@@ -65,6 +66,7 @@ __all__ = [
     "concatenate",
     "cumulative_lengths",
     "decode",
+    "decoder",
     "interleave",
     "iterate",
     "join",

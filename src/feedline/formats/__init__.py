@@ -4,7 +4,7 @@ from feedline.formats.array_record import ArrayRecord
 from feedline.formats.arrow import Arrow
 from feedline.formats.cifar import Cifar
 from feedline.formats.csv import Csv
-from feedline.formats.decoding import decode
+from feedline.formats.decoding import decode, decoder
 from feedline.formats.files import Files
 from feedline.formats.idx import Idx
 from feedline.formats.image_folder import ImageFolder
@@ -37,5 +37,6 @@ __all__ = [
     "Tokens",
     "Zip",
     "decode",
+    "decoder",
     "resolve",
 ]

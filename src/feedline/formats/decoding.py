@@ -4,10 +4,19 @@ import functools
 import importlib
 import io
 import json
+import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+from feedline.extras import require
+from feedline.storage.records import MAX_RECORD_BYTES
+
+Decoders: TypeAlias = Mapping[str, Callable[[bytes], Any] | None]
+
+IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm")
+_AUDIO_EXTENSIONS = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "au")
 
 _parse_json = json.JSONDecoder().decode
 
@@ -20,36 +29,112 @@ def _integer(data: bytes) -> int:
     return int(_text(data))
 
 
+def _float(data: bytes) -> float:
+    return float(_text(data))
+
+
 def _json(data: bytes) -> Any:
     return _parse_json(_text(data))
 
 
 def _npy(data: bytes) -> Any:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    """NumPy's reader would allocate whatever the header declares, before it sees how much data there is."""
+    width = 2 if data[6:7] == b"\1" else 4
+    start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")
+    shape, is_fortran, dtype = _npy_layout(data[: min(start, 1 << 14)])
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects. To trust them, give fl.decoder a function of your own.")
+    view = np.ndarray(shape, dtype, data, start, order="F" if is_fortran else "C")
+    if data[6] > 2:  # Its fields' names are in UTF-8, for which NumPy has no public header reader.
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    return view.copy("K")
 
 
-def _npz(data: bytes) -> dict[str, Any]:
-    with np.lib.npyio.NpzFile(io.BytesIO(data), allow_pickle=False) as arrays:
-        return dict(arrays)
+@functools.lru_cache(maxsize=1024)
+def _npy_layout(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    source, npy = io.BytesIO(header), np.lib.format
+    return (npy.read_array_header_1_0 if npy.read_magic(source) == (1, 0) else npy.read_array_header_2_0)(source)
+
+
+def _npz(limit: int, data: bytes) -> dict[str, Any]:
+    arrays = {}
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        _check_size(sum(entry.file_size for entry in archive.infolist()), limit)
+        for entry in archive.infolist():
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile bounds no others
+                raise ValueError(f"{entry.filename!r} is not compressed as NumPy does it.")
+            with archive.open(entry) as member:
+                content = member.read(entry.file_size)
+            name = entry.filename.removesuffix(".npy")
+            arrays[name] = _npy(content) if content.startswith(np.lib.format.MAGIC_PREFIX) else content
+    return arrays
 
 
 def _image(data: bytes) -> Any:
     return importlib.import_module("feedline.vision").decode_image(data)
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(["txt", "text", "transcript", "caption"], _text),
-    **dict.fromkeys(["cls", "cls2", "class", "count", "id", "index", "inx"], _integer),
-    **dict.fromkeys(["json", "jsn"], _json),
-    **dict.fromkeys(["jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"], _image),
-    "npy": _npy,
-    "npz": _npz,
-}
+def _audio(limit: int, data: bytes) -> dict[str, Any]:
+    with require("soundfile", "audio").SoundFile(io.BytesIO(data)) as sound:
+        _check_size(4 * sound.frames * sound.channels, limit)
+        return {"samples": sound.read(sound.frames, "float32", always_2d=True), "rate": sound.samplerate}
+
+
+def _msgpack(data: bytes) -> Any:
+    return require("msgpack", "msgpack").unpackb(data, strict_map_key=False)
+
+
+def _safetensors(data: bytes) -> dict[str, Any]:
+    return dict(sorted(require("safetensors.numpy", "safetensors").load(data).items()))  # Its own order varies.
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"it would take {size} bytes, which is over the limit. Use fl.decoder(max_record_bytes=...).")
+
+
+def _built_in(limit: int) -> Decoders:
+    return {
+        **dict.fromkeys(["txt", "text", "transcript", "caption"], _text),
+        **dict.fromkeys(["cls", "cls2", "class", "count", "id", "index", "inx", "int"], _integer),
+        **dict.fromkeys(["json", "jsn"], _json),
+        **dict.fromkeys([*IMAGE_EXTENSIONS, "image"], _image),
+        **dict.fromkeys(_AUDIO_EXTENSIONS, functools.partial(_audio, limit)),
+        **dict.fromkeys(["msgpack", "mp", "msg"], _msgpack),
+        "float": _float,
+        "npy": _npy,
+        "npz": functools.partial(_npz, limit),
+        "safetensors": _safetensors,
+    }
 
 
 @functools.lru_cache(maxsize=1024)
-def _decoder(field: object) -> Callable[[bytes], Any] | None:
-    return _DECODERS.get(str(field).rpartition(".")[2].lower())
+def _name_and_extension(field: object) -> tuple[str, str]:
+    name = str(field).lower()
+    return name, name.rpartition(".")[2]
+
+
+def _decode(decoders: Decoders, sample: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        decoded = {**sample}
+    except TypeError:
+        raise TypeError(
+            f"Decoding goes by the fields' names, so it needs a dict, not {type(sample).__name__}."
+        ) from None
+    for field, value in sample.items():
+        if isinstance(value, bytes):
+            name, extension = _name_and_extension(field)
+            if function := decoders.get(name if name in decoders else extension):
+                try:
+                    decoded[field] = function(value)
+                except (ImportError, MemoryError):
+                    raise
+                except Exception as error:
+                    raise ValueError(f"Cannot decode the field {field!r}: {error}") from error
+    return decoded
+
+
+_DEFAULTS = _built_in(MAX_RECORD_BYTES)
 
 
 def decode(sample: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,16 +143,34 @@ def decode(sample: Mapping[str, Any]) -> dict[str, Any]:
     >>> decode({"__key__": "a", "cls": b"7", "meta.json": b"[1]", "bin": b"?"})
     {'__key__': 'a', 'cls': 7, 'meta.json': [1], 'bin': b'?'}
     """
-    decoded = {**sample}
-    for field, value in sample.items():
-        if isinstance(value, bytes) and (decoder := _decoder(field)):
-            try:
-                decoded[field] = decoder(value)
-            except (ImportError, MemoryError):
-                raise
-            except Exception as error:
-                raise ValueError(f"Cannot decode the field {field!r}: {error}") from error
-    return decoded
+    return _decode(_DEFAULTS, sample)
 
 
 decode.runs_on_threads = True  # type: ignore[attr-defined]
+
+
+def decoder(
+    decoders: Decoders | None = None,
+    /,
+    *,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    **more: Callable[[bytes], Any] | None,
+) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """A `decode` with functions of your own, each for an extension or a field's whole name. None keeps the bytes.
+
+    >>> decoder(hex=bytes.hex, cls=None)({"a.hex": b"z", "cls": b"7", "txt": b"a"})
+    {'a.hex': '7a', 'cls': b'7', 'txt': 'a'}
+    """
+    own = {name.lower().removeprefix("."): function for name, function in {**(decoders or {}), **more}.items()}
+    for name, function in own.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"The decoder for {name!r} must be a function of bytes, or None, not {function!r}.")
+    table = {**_built_in(max_record_bytes), **own}
+
+    def decode(sample: Mapping[str, Any]) -> dict[str, Any]:
+        return _decode(table, sample)
+
+    decode.runs_on_threads = all(  # type: ignore[attr-defined]
+        function is None or getattr(function, "runs_on_threads", False) is True for function in own.values()
+    )
+    return decode
