@@ -54,7 +54,7 @@ def _cut_elements(data: Bytes, is_last: bool) -> Cuts:
     """An element ends at the "," or "]" after it. So `data` begins with one of these, or with the "["."""
     content = _CONTENT.search(data.data)
     first, opening = (content.end(), content[0]) if content else (len(data), b"")
-    stops = np.empty(0, np.int64)
+    stops: Integers = np.empty(0, np.int64)
     if opening in (b"[", b","):
         if is_last:
             raise ValueError("the file ends before its array does. Copy or write the file again.")
@@ -65,7 +65,7 @@ def _cut_elements(data: Bytes, is_last: bool) -> Cuts:
         opening += left_open
     elif content and (opening != b"]" or _CONTENT.search(data.data, first)):
         raise ValueError("the array must end the file, with a ']'. If each line is a sample, give fl.JsonLines().")
-    return Cuts(np.append(first, stops + 1)[:-1], stops, stops, np.zeros_like(stops), opening)
+    return Cuts(np.append(first, stops + 1)[:-1], stops, stops, np.zeros_like(stops), 0, opening)
 
 
 def _cut_values(data: Bytes, is_last: bool) -> Cuts:

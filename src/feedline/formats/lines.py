@@ -2,7 +2,7 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -68,9 +68,7 @@ class TextFormat(ABC):
         offsets, sizes, lines = index.tables["records"][records].T
         if sizes[at := sizes.argmax()] > self.max_record_bytes:
             raise too_large(index.files[numbers[at]], place(offsets[at], lines[at]), self.max_record_bytes)
-        stops = np.cumsum(sizes + 1) - 1
-        data = b"\n".join([*read_ranges(index.files, numbers, offsets, sizes), b""])
-        spans, parts = Spans(data, stops - sizes, stops, np.arange(len(records))), []
+        spans, parts = _read_spans(index.files, numbers, records, offsets, sizes), []
         for run, labels in _runs_of_like_files(index, numbers):
             try:
                 parts.append(self.parse(spans[run], labels))
@@ -86,17 +84,36 @@ class TextFormat(ABC):
 
     def _find(self, file: File, offset: int, layout: Layout) -> Iterator[Found]:
         for found in find_records(file, offset, layout.cut, layout.blank, self.max_record_bytes, layout.counts_lines):
-            first = found.ends.searchsorted(layout.header_end, "right")
-            if first < len(found.ends):
-                yield Found(found.spans[first:], found.offsets[first:], found.ends[first:], found.lines[first:])
+            if found.ends[0] > layout.header_end:
+                yield found
+            elif found.ends[-1] > layout.header_end:
+                yield found.only(found.ends > layout.header_end)
 
     def _first_bad(self, spans: Spans, labels: tuple[str, ...]) -> tuple[int, ValueError]:
-        for at in range(len(spans)):
+        """Halves a run of records that failed. Each is parsed on its own merits."""
+        first, step = 0, len(spans)
+        while True:
+            step = (step + 1) // 2
             try:
-                self.parse(spans[at : at + 1], labels)
+                self.parse(spans[first : first + step], labels)
+                first += step
             except ValueError as error:
-                return at, error
-        raise AssertionError("Records that fail together must fail alone.")
+                if step == 1:
+                    return first, error
+
+
+def _read_spans(
+    files: Sequence[File], numbers: Integers, records: Integers, offsets: Integers, sizes: Integers
+) -> Spans:
+    """Records with only a separator between them are read as one range, and line feeds join the ranges."""
+    gaps = offsets[1:] - (offsets + sizes)[:-1]
+    apart = (numbers[1:] != numbers[:-1]) | (records[1:] - records[:-1] != 1) | (gaps > 2)
+    gaps[apart] = 1
+    stops = (sizes + np.concatenate(([0], gaps))).cumsum()
+    starts, bounds = stops - sizes, np.concatenate(([True], apart, [True])).nonzero()[0]
+    firsts = bounds[:-1]
+    ranges = read_ranges(files, numbers[firsts], offsets[firsts], stops[bounds[1:] - 1] - starts[firsts])
+    return Spans(b"\n".join(ranges), starts, stops)
 
 
 def _name(offsets: Integers, lines: Integers, at: int) -> str:

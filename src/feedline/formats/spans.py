@@ -19,7 +19,7 @@ from feedline.storage.window import Window
 Bytes: TypeAlias = NDArray[np.uint8]
 
 WHITESPACE = b" \t\r\n\v\f"
-BLOCK_BYTES = 1 << 19
+BLOCK_BYTES = 1 << 20
 _UNMEASURED_BYTES = 1 << 23  # A longer record is measured before it is held.
 _SEPARATOR_BYTES = 3  # the most that must be seen beside a record to know that it is whole
 _LF, _CR = b"\n\r"
@@ -31,7 +31,8 @@ class Cuts(NamedTuple):
     starts: Integers
     stops: Integers
     ends: Integers  # where to go on, which may be after a separator
-    lines: Integers  # how many lines are over at each end
+    lines: Integers  # how many stand before each record
+    line_count: int  # up to the last end
     opening: bytes  # If there is no record: a few bytes that leave open what the data leaves open, such as a quote.
 
 
@@ -41,22 +42,24 @@ Cut: TypeAlias = Callable[[Bytes, bool], Cuts]
 
 @dataclass(frozen=True)
 class Spans:
-    """Record `i` is `data[starts[i]:stops[i]]`, and has `lines[i]` lines of `data` before it."""
+    """Record `i` is `data[starts[i]:stops[i]]`."""
 
     data: bytes | mmap.mmap
     starts: Integers
     stops: Integers
-    lines: Integers
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Spans":
-        return Spans(self.data, self.starts[which], self.stops[which], self.lines[which])
+        return Spans(self.data, self.starts[which], self.stops[which])
 
     def whole(self) -> memoryview:
         """All the records, with what stands between them."""
         return memoryview(self.data)[self.starts[0] : self.stops[-1]]
+
+    def gaps(self) -> Integers:
+        return self.starts[1:] - self.stops[:-1]
 
     def each(self) -> list[bytes]:
         data = self.data
@@ -70,6 +73,12 @@ class Found(NamedTuple):
     offsets: Integers
     ends: Integers
     lines: Integers  # from 1; 0 where the line is not known
+
+    def only(self, which: slice | NDArray[np.bool_]) -> "Found":
+        return Found(self.spans[which], self.offsets[which], self.ends[which], self.lines[which])
+
+    def name(self, at: int) -> str:
+        return place(self.offsets[at], self.lines[at])
 
 
 def find_records(
@@ -98,18 +107,18 @@ def find_records(
                 raise damaged(file, place(offset, line), error) from error
             if not len(cuts.ends):
                 continue
-            spans = Spans(window.buffer, cuts.starts, cuts.stops, np.append(0, cuts.lines[:-1]))
-            over = np.flatnonzero(cuts.stops - cuts.starts > limit)
-            kept = np.ones(len(spans), bool) if blank is None else _has_content(spans, data, blank)
+            spans = Spans(window.buffer, cuts.starts, cuts.stops)
+            found = Found(spans, offset + cuts.starts, offset + cuts.ends, (cuts.lines + line) * bool(line))
+            over = np.flatnonzero(cuts.stops - cuts.starts > limit) if held > limit else ()
+            good = found.only(slice(over[0])) if len(over) else found
+            if blank is not None:
+                good = _without_blank(good, data, blank)
+            if len(good.spans):
+                yield good
             if len(over):
-                kept[over[0] :] = False
-            lines = spans.lines + line if line else np.zeros_like(spans.lines)
-            if len(good := spans[kept]):
-                yield Found(good, offset + good.starts, offset + cuts.ends[kept], lines[kept])
-            if len(over):
-                raise too_large(file, place(offset + cuts.starts[over[0]], lines[over[0]]), limit)
+                raise too_large(file, found.name(over[0]), limit)
             offset += int(cuts.ends[-1])
-            line += int(cuts.lines[-1]) if line else 0
+            line += cuts.line_count if line else 0
             size = max(BLOCK_BYTES, window.end - offset)
 
 
@@ -128,12 +137,16 @@ def _measure(scout: Window, offset: int, cut: Cut, limit: int) -> int:
     return 0
 
 
-def _has_content(spans: Spans, data: Bytes, blank: bytes) -> NDArray[np.bool_]:
-    kept: NDArray[np.bool_] = spans.stops > spans.starts
-    is_blank = one_of(blank)
-    doubtful = kept & is_blank.take(data.take(spans.starts)) & is_blank.take(data.take(spans.stops - 1))
+def _without_blank(found: Found, data: Bytes, blank: bytes) -> Found:
+    spans, is_blank = found.spans, one_of(blank)
+    is_empty = spans.stops == spans.starts
+    doubtful = is_blank.take(data.take(spans.starts)) & is_blank.take(data.take(spans.stops - 1))
+    if not (doubtful | is_empty).any():
+        return found
+    kept = ~is_empty
+    doubtful &= kept
     kept[doubtful] = [bool(record.strip(blank)) for record in spans[doubtful].each()]
-    return kept
+    return found.only(kept)
 
 
 def cut_lines(data: Bytes, is_last: bool) -> Cuts:
@@ -153,22 +166,34 @@ def cut_lines(data: Bytes, is_last: bool) -> Cuts:
     if is_last and len(data) > (ends[-1] if len(ends) else 0):
         stops, ends = np.append(stops, len(data)), np.append(ends, len(data))
     opening = b"\r" if data[-1:].tobytes() == b"\r" else b""
-    return Cuts(np.append(0, ends)[:-1], stops, ends, np.arange(1, len(ends) + 1), opening)
+    return Cuts(np.concatenate(([0], ends))[:-1], stops, ends, np.arange(len(ends)), len(ends), opening)
 
 
 def join_lines(lines: Cuts, is_end: NDArray[np.bool_], is_last: bool, opening: bytes) -> Cuts:
     """Records of several lines. The end of the file ends one too, and leaves the complaint to the parser."""
     is_end[-1:] |= is_last
-    ends = lines.ends[is_end]
-    return Cuts(np.append(0, ends)[:-1], lines.stops[is_end], ends, lines.lines[is_end], opening)
+    lasts = np.flatnonzero(is_end)
+    bounds = np.append(0, lasts + 1)
+    firsts = bounds[:-1]
+    return Cuts(lines.starts[firsts], lines.stops[lasts], lines.ends[lasts], firsts, int(bounds[-1]), opening)
 
 
 def positions(data: Bytes, test: Callable[[Bytes], NDArray[np.bool_]]) -> Integers:
     """Where `test` holds. It works in steps, so that a huge record needs no mask of its own size."""
-    steps = range(0, max(len(data), 1), BLOCK_BYTES)
-    return np.concatenate([test(data[at : at + BLOCK_BYTES]).nonzero()[0] + at for at in steps])
+    if len(data) > BLOCK_BYTES:
+        steps = range(0, len(data), BLOCK_BYTES)
+        return np.concatenate([positions(data[at : at + BLOCK_BYTES], test) + at for at in steps])
+    mask = test(data)
+    if len(mask) % 8 or np.count_nonzero(mask[:4096]) > 32:
+        return mask.nonzero()[0]
+    # Rare bytes are found three times as fast by looking at eight at once.
+    words = mask.view(np.uint64)
+    hits = (words != 0).nonzero()[0]
+    within = words.take(hits).view(np.bool_).nonzero()[0]
+    return hits.take(within >> 3) * 8 + (within & 7)
 
 
+@cache
 def one_of(members: bytes) -> NDArray[np.bool_]:
     """A table that says for each value of a byte whether it is among `members`."""
     table = np.zeros(256, bool)

@@ -1,15 +1,13 @@
 """Text files with a sample on each line."""
 
 from dataclasses import KW_ONLY, dataclass
-from itertools import compress
-
-import numpy as np
 
 from feedline.formats.lines import Layout, TextFormat, checked_encoding, not_text
-from feedline.formats.spans import Spans
+from feedline.formats.spans import WHITESPACE, Spans
 from feedline.storage.paths import File
 
-_LONG_LINE = 256  # From here on, cutting each line out is faster than `split`.
+_WHITESPACE = WHITESPACE.decode()
+_LONG_LINE = 128  # From here on, cutting each line out is faster than `split`.
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,18 @@ class Text(TextFormat):
         return Layout(blank=None) if self.keep_blank else Layout()
 
     def parse(self, spans: Spans, labels: tuple[str, ...]) -> list[str]:
+        data, encoding = spans.data, self.encoding
         try:
-            if len(spans.whole()) > _LONG_LINE * len(spans):
-                return [line.decode(self.encoding) for line in spans.each()]
-            text = str(spans.whole(), self.encoding)
+            if len(spans.whole()) < _LONG_LINE * len(spans):
+                text = str(spans.whole(), encoding)
+                if "\r" in text:
+                    text = text.replace("\r\n", "\n")
+                lines = text.split("\n")
+                if len(lines) != len(spans) and not self.keep_blank:
+                    lines = [line for line in lines if line.strip(_WHITESPACE)]
+                if len(lines) == len(spans) and "\r" not in text:
+                    return lines
+            bounds = zip(spans.starts.data, spans.stops.data, strict=True)
+            return [data[start:stop].decode(encoding) for start, stop in bounds]
         except UnicodeDecodeError as error:
             raise not_text(error) from None
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        lines = text.split("\n")
-        if len(lines) == len(spans):
-            return lines
-        kept = np.zeros(len(lines), bool)
-        kept[spans.lines - spans.lines[0]] = True
-        return list(compress(lines, kept.tobytes()))
