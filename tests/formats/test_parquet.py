@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -161,3 +163,18 @@ def test_a_file_that_changes_is_an_error(tmp_path):
     shards(tmp_path, 1, 4, 3)
     with pytest.raises(fl.StorageError, match="changed"):
         dataset[1]
+
+
+def test_one_huge_row_group_streams_in_pieces(tmp_path):
+    shards(tmp_path, 1, 60_000, 60_000)
+    before = pa.total_allocated_bytes()
+    assert max(pa.total_allocated_bytes() for _ in fl.stream(tmp_path)) - before < 25e6
+
+
+def test_an_abandoned_stream_leaves_no_thread(tmp_path):
+    with fl.Loader(fl.stream(shards(tmp_path, 2, 1000, 10))) as loader:
+        assert next(iter(loader))["id"] == 0
+    for thread in threading.enumerate():
+        if thread.name.startswith("feedline-parquet"):
+            thread.join(10)
+            assert not thread.is_alive()

@@ -70,6 +70,8 @@ class Arrays:
     _layouts: Kept = field(default_factory=Kept, init=False, repr=False, compare=False)
     _arrays: Kept = field(default_factory=Kept, init=False, repr=False, compare=False)
 
+    gathers = True  # `read` takes the records of one local file in any order
+
     def layout(self, file: File, head: bytes) -> Layout:
         """From the first bytes of the file. Raises ValueError if they are wrong."""
         raise NotImplementedError
@@ -107,6 +109,8 @@ class Arrays:
         return FileIndex({"records": counted(_count(file, self._layout_of(file), file.size))})
 
     def read(self, index: Index, records: Integers) -> Values:
+        if len(index.files) == 1:
+            return self.samples(self.records(index.files[0], records))
         parts = [
             self.samples(self.records(index.files[number], records[which] - index.starts["records"][number]))
             for number, which in runs(index.file_numbers(records))
@@ -117,7 +121,7 @@ class Arrays:
         return record_name(index, record)
 
     def records(self, file: File, rows: Integers) -> NDArray[Any]:
-        """These sorted rows of one file, in new memory."""
+        """These rows of one file, in new memory."""
         layout, count = self._layout_of(file), len(rows)
         file.check_unchanged()  # Touching a mapped file that has shrunk would end the process.
         in_a_row = count > 1 and not layout.by_column and (rows[1:] - rows[:-1] == 1).all()
@@ -127,7 +131,8 @@ class Arrays:
                 source.readinto(data := np.empty(layout.span(count), np.uint8))  # type: ignore[attr-defined]
             found = np.ascontiguousarray(layout.view(data, 0, count))
         elif layout.by_column or (file.is_local and (file in self._arrays or len(self._arrays) < _MOST_MAPS)):
-            found = self._mapped(file, layout)[rows]
+            array = self._mapped(file, layout)
+            found = array.take(rows, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[rows]
         else:
             offsets, sizes = layout.start + rows * layout.stride, np.full_like(rows, layout.record_bytes)
             parts = read_ranges([file], np.zeros_like(rows), offsets, sizes)

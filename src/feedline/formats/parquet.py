@@ -2,10 +2,14 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from itertools import accumulate, chain, pairwise, starmap
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,7 +22,10 @@ from feedline.storage import Block, File, FileIndex, Index
 from feedline.storage.compression import split_compression
 from feedline.storage.ranges import Integers
 
+Pieces: TypeAlias = Iterator[tuple[Integers, Any]]  # small tables, each with the numbers of its rows
+
 _READ_BUFFER = 1 << 18
+_GROUPS_AHEAD, _BYTES_AHEAD = 2, 1 << 23
 _ROW_NUMBER = "feedline row number"
 
 
@@ -45,16 +52,26 @@ class Parquet(RowGroups):
         return f"Parquet(columns={self.columns}, filters={_described(self.filters)}, options={options})"
 
     def scan(self, file: File, offset: int) -> Iterator[Block]:
-        # A remote file is read a column at a time, in order, so that fetching ahead works.
         with reading(file, "its footer"), source_of(file, sequential=True) as source:
-            reader = self._reader(file, source, buffer_size=_READ_BUFFER if file.is_local else 0)
-            row, names = 0, self.wanted(file, reader.schema_arrow.names) if reader.metadata.num_rows else []
-            for group in range(reader.num_row_groups):
-                count = reader.metadata.row_group(group).num_rows
-                if count and row + count > offset:
-                    with reading(file, f"the group that begins with row {row}"):
-                        yield from self._blocks(file, reader, names, group, row, offset)
-                row += count
+            reader = self._reader(file, source)
+            metadata = reader.metadata
+            names = self.wanted(file, reader.schema_arrow.names) if metadata.num_rows else []
+            firsts = accumulate((metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)), initial=0)
+            groups = [(n, first) for n, (first, stop) in enumerate(pairwise(firsts)) if stop > max(first, offset)]
+
+            def apart(group: int, first: int) -> Pieces:
+                with source_of(file) as own:  # A reader serves one thread.
+                    yield from self._pieces(file, self._reader(file, own, metadata), names, group, first, offset)
+
+            if file.is_local:
+                each = _ahead(starmap(apart, groups))
+            else:
+                each = (self._pieces(file, reader, names, group, first, offset) for group, first in groups)
+            with closing(each):
+                for rows, table in chain.from_iterable(each):
+                    with reading(file, f"the rows from {rows[0]} on"):
+                        samples = columns_of(table)
+                    yield Block(samples, (rows + 1).data, partial(_name, rows))
 
     def index(self, file: File) -> FileIndex:
         with reading(file, "its footer" if self.filters is None else "its filters' columns"), source_of(file) as source:
@@ -69,7 +86,7 @@ class Parquet(RowGroups):
 
     def decode(self, opened: Opened, place: int) -> tuple[Any, int]:
         with source_of(file := opened.file) as source:
-            reader = self._reader(file, source, metadata=opened.contents)
+            reader = self._reader(file, source, opened.contents)
             opened.contents, names = reader.metadata, self.wanted(file, reader.schema_arrow.names)
             self._row_bytes(file, reader, names, place)
             table = reader.read_row_group(place, names, use_threads=file.is_local).select(names)
@@ -80,30 +97,30 @@ class Parquet(RowGroups):
     def name(self, index: Index, record: int) -> str:
         return super().name(index, record) + ("" if self.filters is None else " of those that pass the filters")
 
-    def _reader(self, file: File, source: Any, **options: Any) -> Any:
+    def _reader(self, file: File, source: Any, metadata: Any = None) -> Any:
         if split_compression(file.name)[1]:
             raise StorageError(f"{file.path} is compressed as a whole, which Parquet does not allow. Unpack it first.")
-        options = {"page_checksum_verification": True, "pre_buffer": False, **options, **self.options}
+        # A remote file is read a whole column at a time, in order, so that fetching ahead works.
+        options = {"buffer_size": _READ_BUFFER if file.is_local else 0, "pre_buffer": False}
+        options |= {"page_checksum_verification": True, "metadata": metadata, **self.options}
         return require("pyarrow.parquet", "parquet").ParquetFile(source, **options)
 
-    def _blocks(self, file: File, reader: Any, names: list[str], group: int, row: int, offset: int) -> Iterator[Block]:
-        kept = self._kept(file, reader, group)
-        if kept is not None and not len(kept := kept + row):
-            return
-        size, table_of = (
-            rows_in_a_block(self._row_bytes(file, reader, names, group)),
-            require("pyarrow", "parquet").table,
-        )
-        for batch in reader.iter_batches(size, [group], names, use_threads=False):
-            first, row = row, row + len(batch)
-            rows = np.arange(max(first, offset), row)
-            if kept is not None:
-                rows = kept[kept.searchsorted(max(first, offset)) : kept.searchsorted(row)]
-            if len(rows):
-                self.check_rows(file, batch, first)
-                samples = columns_of(take(table_of(batch).select(names), rows - first))
-                file.check_unchanged()
-                yield Block(samples, (rows + 1).data, partial(_name, rows))
+    def _pieces(self, file: File, reader: Any, names: list[str], group: int, row: int, offset: int) -> Pieces:
+        """The group that begins with `row`, from the row `offset` on."""
+        with reading(file, f"the group that begins with row {row}"):
+            kept = self._kept(file, reader, group)
+            if kept is not None and not len(kept := kept + row):
+                return
+            size = rows_in_a_block(self._row_bytes(file, reader, names, group))
+            for batch in reader.iter_batches(size, [group], names, use_threads=False):
+                first, row = row, row + len(batch)
+                rows = np.arange(max(first, offset), row)
+                if kept is not None:
+                    rows = kept[kept.searchsorted(max(first, offset)) : kept.searchsorted(row)]
+                if len(rows):
+                    self.check_rows(file, batch, first)
+                    table = require("pyarrow", "parquet").Table.from_batches([batch.select(names)])
+                    yield rows, take(table, rows - first)
 
     def _row_bytes(self, file: File, reader: Any, names: list[str], group: int) -> int:
         """On average: that is all that is known before a group is decoded."""
@@ -131,6 +148,29 @@ class Parquet(RowGroups):
                 f"The filters {text} do not fit {file.path}, whose columns are {present}: {reason}"
             ) from error
         return np.sort(kept[_ROW_NUMBER].to_numpy())
+
+
+def _ahead(groups: Iterator[Pieces]) -> Generator[Pieces, None, None]:
+    """Begins the next groups on other threads, since decompression is most of the cost of Parquet."""
+    pool = ThreadPoolExecutor(_GROUPS_AHEAD, "feedline-parquet")
+    futures: deque[Future[Pieces]] = deque()
+    try:
+        for pieces in groups:
+            futures.append(pool.submit(_begun, pieces))
+            if len(futures) > _GROUPS_AHEAD:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _begun(pieces: Pieces) -> Pieces:
+    done, size = [], 0
+    while size < _BYTES_AHEAD and (piece := next(pieces, None)):
+        done.append(piece)
+        size += piece[1].get_total_buffer_size()
+    return chain(done, pieces)
 
 
 def _stored_bytes(reader: Any, names: list[str], group: int) -> int:

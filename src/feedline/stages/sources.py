@@ -90,7 +90,9 @@ class Read(Stage):
 
 
 def _in_any_order(records: Records, indices: Indices) -> Values:
-    if (indices[1:] >= indices[:-1]).all():
+    # One local array is gathered at once: sorting would only cost a second copy.
+    gathers = getattr(records.format, "gathers", False) and len(records.files) == 1 and records.files[0].is_local
+    if gathers or (indices[1:] >= indices[:-1]).all():
         return records.read(indices)
     order = indices.argsort()
     places = np.empty_like(order)
