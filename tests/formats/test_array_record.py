@@ -1,6 +1,8 @@
 import gc
 import os
 import random
+import subprocess
+import sys
 
 import pytest
 from format_suite import FormatSuite
@@ -85,3 +87,29 @@ def test_readers_close_with_their_dataset(tmp_path):
     assert list(fl.read(paths)) == list(fl.stream(paths)) == [b"a"] * 5
     gc.collect()
     assert len(os.listdir("/dev/fd")) <= before
+
+
+FORKING = """
+import multiprocessing, sys, feedline as fl
+dataset = fl.read(sys.argv[1])
+def show():
+    print(list(dataset), flush=True)
+for _ in range(2):
+    (child := multiprocessing.get_context("fork").Process(target=show)).start()
+    child.join()
+    show()
+"""
+
+
+def test_a_fork_reads_unless_its_parent_has(tmp_path):
+    path = written(tmp_path / "a.array_record", [b"a"])
+    result = subprocess.run([sys.executable, "-c", FORKING, path], capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["[b'a']"] * 3 and "was forked after" in result.stderr
+
+
+@pytest.mark.parametrize("pages", [0, 1, 3, 4])
+def test_a_file_cut_at_a_mark_is_an_error(tmp_path, pages):
+    path = written(tmp_path / "a.array_record", [bytes(1000)] * 200, "group_size:1,uncompressed")
+    path.write_bytes(path.read_bytes()[: pages << 16])
+    with pytest.raises(fl.StorageError, match="cut short"):
+        fl.read(path)

@@ -120,6 +120,9 @@ def test_safetensors():
     data = pytest.importorskip("safetensors.numpy").save({"b": np.eye(2, dtype=np.float16), "a": np.arange(2)})
     tensors = decode({"safetensors": data})["safetensors"]
     assert [(name, array.tolist()) for name, array in tensors.items()] == [("a", [0, 1]), ("b", [[1, 0], [0, 1]])]
+    header = b'{"a":{"dtype":"BF16","shape":[1],"data_offsets":[0,2]}}'
+    with pytest.raises(ValueError, match="NumPy lacks the dtype 'BF16'"):
+        decode({"safetensors": struct.pack("<Q", len(header)) + header + bytes(2)})
 
 
 def test_own_decoders_come_first_and_change_nothing_else():

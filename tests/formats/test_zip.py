@@ -87,6 +87,11 @@ def test_a_cut_archive_is_not_taken_for_the_one_inside_it(tmp_path):
         fl.read(path)
 
 
+def test_a_damaged_name_is_an_error(tmp_path):
+    with pytest.raises(fl.StorageError, match="another name"):
+        list(fl.read(altered(written(tmp_path / "a.zip", [("0.a", b"x")]), (46, "c"), b"1")))
+
+
 def test_a_field_twice_is_an_error(tmp_path):
     with pytest.raises(fl.StorageError, match=r"'0\.a' comes twice"):
         fl.read(written(tmp_path / "a.zip", [("0.a", b"x"), ("./0.a", b"y")]))

@@ -17,6 +17,7 @@ from feedline.storage.ranges import Integers
 from feedline.storage.records import MAX_RECORD_BYTES
 
 _BUFFER_BYTES = 1 << 15
+_OPTIONS = {"readahead_buffer_size": "128K"}
 # The container, Riegeli, puts a mark at each multiple of 64 kB, even inside a group's header.
 _PAGE, _MARK = 1 << 16, 24
 _GROUP_HEADER = struct.Struct("<8xQ8xQQ")  # stored bytes; a byte of type and 7 of record count; decoded bytes
@@ -54,13 +55,14 @@ class ArrayRecord:
         return scan_by_number(replace(self), file, offset)  # Its reader goes when the file ends.
 
     def index(self, file: File) -> FileIndex:
-        total = _open(self.options, file).num_records()
+        """It does without the library, so that a process which only makes a dataset can still fork."""
         with file.open(sequential=True) as source:
-            groups = np.fromiter(_groups(source, file.size, total), np.dtype((np.int64, 2)))
+            groups = np.fromiter(_groups(source, file.size), np.dtype((np.int64, 2)))
         file.check_unchanged()
-        counts, sizes = groups.T
-        if counts.sum() != total:
-            raise _damaged(file, f"record {counts.sum()}", "its group's header is damaged")
+        # The data is followed by a directory, with a record for each group and one more, and a pointer to that.
+        if file.size % _PAGE or len(groups) < 2 or groups[-2, 0] != len(groups) - 1 or groups[:, 0].sum() > file.size:
+            raise _damaged(file, "its directory", "the file is cut short, damaged or of another kind")
+        counts, sizes = groups[:-2].T
         return FileIndex({"records": sizes.repeat(counts), "before": weight_before(sizes, counts)})
 
     def read(self, index: Index, records: Integers) -> list[bytes]:
@@ -71,11 +73,19 @@ class ArrayRecord:
                 f"In {index.files[numbers[worst]].path}, record {places[worst]} is in a group of {sizes[worst]} bytes, "
                 "which is over the limit. Raise fl.ArrayRecord(max_record_bytes=...)."
             )
+        if os.getpid() != _first_process():
+            raise RuntimeError(
+                "This process was forked after ArrayRecord's library was used, and the library would crash here. "
+                "Use fl.Loader, start workers with 'spawn', or read no record before the fork."
+            )
         samples: list[bytes] = []
         for wanted in np.split(places, np.flatnonzero(np.diff(numbers)) + 1):
-            file = index.files[numbers[len(samples)]]
+            file = index.files[number := numbers[len(samples)]]
             try:
-                samples += self._reader(file).read(wanted.tolist())
+                reader = self._reader(file)
+                if reader.num_records() != index.starts["records"][number + 1] - index.starts["records"][number]:
+                    raise _damaged(file, "its directory", "its count of records is not that of the groups")
+                samples += _read(reader, wanted)
             except RuntimeError as error:
                 raise _damaged(file, f"record {wanted[0]}", error) from error
             finally:
@@ -86,9 +96,14 @@ class ArrayRecord:
         return f"record {record - index.starts['records'][index.file_numbers(np.array([record]))[0]]}"
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 def _open(options: Mapping[str, object], file: File) -> Any:
     library = require("array_record.python.array_record_module", "arrayrecord")
-    settings = ",".join(f"{name}:{value}" for name, value in {"readahead_buffer_size": 0, **options}.items())
+    settings = ",".join(f"{name}:{value}" for name, value in {**_OPTIONS, **options}.items())
     with file.open() as source:
         try:
             path = f"/dev/fd/{source.fileno()}"  # the file itself, or its copy in the disk cache
@@ -105,20 +120,26 @@ def _open(options: Mapping[str, object], file: File) -> Any:
     return reader
 
 
-def _groups(source: BinaryIO, size: int, total: int) -> Iterator[tuple[int, int]]:
+def _read(reader: Any, places: Integers) -> Any:
+    """A range takes half the time of a list, but its ends must fit in 32 bits."""
+    if len(places) > 1 and places[-1] + 1 < 1 << 31 and (np.diff(places) == 1).all():
+        return reader.read(int(places[0]), int(places[-1]) + 1)
+    return reader.read(places.tolist())
+
+
+def _groups(source: BinaryIO, size: int) -> Iterator[tuple[int, int]]:
     """Each group's count of records and decoded bytes, which the library does not tell. It stops at damage."""
     position = 0
-    while total and (end := _after(position, _GROUP_HEADER.size)) <= size:
+    while (end := _after(position, _GROUP_HEADER.size)) <= size:
         source.seek(position)
         header = source.read(end - position)
         if len(header) > _GROUP_HEADER.size:
             header = header[: -position % _PAGE] + header[-position % _PAGE + _MARK :]
         stored, typed_count, decoded = _GROUP_HEADER.unpack(header)
-        if (count := typed_count >> 8) > total or decoded >> 62:
+        if (count := typed_count >> 8) > size or decoded >> 62:
             return
         if count:
             yield count, decoded
-        total -= count
         # A group is padded to a byte for each record, and never ends in a mark or right after one.
         least = position + count
         least += _MARK + 1 - least % _PAGE if 0 < least % _PAGE <= _MARK else 0

@@ -85,7 +85,12 @@ def _msgpack(data: bytes) -> Any:
 
 
 def _safetensors(data: bytes) -> dict[str, Any]:
-    return dict(sorted(require("safetensors.numpy", "safetensors").load(data).items()))  # Its own order varies.
+    try:
+        return dict(sorted(require("safetensors.numpy", "safetensors").load(data).items()))  # Its own order varies.
+    except KeyError as error:
+        raise ValueError(
+            f"NumPy lacks the dtype {error}. Use fl.decoder(safetensors=safetensors.torch.load)."
+        ) from None
 
 
 def _check_size(size: int, limit: int) -> None:

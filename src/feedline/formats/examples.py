@@ -24,6 +24,7 @@ _SCHEMA = {
     "Example": ["optional Features context", "optional Sequences sequences"],
 }
 _EMPTY = (b"", b"\n\0", b"\x12\0", b"\n\0\x12\0")
+_MANY = 48  # Protobuf's own conversion to an array is slow to start, so fewer numbers go through a list.
 
 
 @functools.cache
@@ -64,9 +65,11 @@ def parse(record: bytes, scalars: Collection[str] | None = None) -> dict[str, An
 def _values(feature: Any, name: str, scalars: Collection[str] | None) -> Any:
     kind = feature.WhichOneof("kind")
     if kind == "integers":
-        values: Any = np.array(feature.integers.value, np.int64)
+        values: Any = feature.integers.value
+        values = np.array(values[:] if len(values) < _MANY else values, np.int64)
     elif kind == "floats":
-        values = np.array(feature.floats.value, np.float32)
+        values = feature.floats.value
+        values = np.array(values[:] if len(values) < _MANY else values, np.float32)
     else:
         values = feature.strings.value[:]
         if scalars is None and len(values) == 1:

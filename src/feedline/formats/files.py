@@ -1,5 +1,6 @@
 """Each file as one sample."""
 
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -67,4 +68,9 @@ class Files(WholeFiles):
         object.__setattr__(self, "extensions", tuple(name and f".{name.lstrip('*.').lower()}" for name in given))
 
     def sample(self, file: File, content: bytes) -> dict[str, Any]:
-        return {KEY: file.path, self.field or os.path.splitext(file.name)[1][1:].lower() or "data": content}
+        return {KEY: file.path, self.field or _field(file.path.rpartition(".")[2]): content}
+
+
+@functools.lru_cache(maxsize=256)
+def _field(after_last_dot: str) -> str:
+    return "data" if not after_last_dot or "/" in after_last_dot or os.sep in after_last_dot else after_last_dot.lower()

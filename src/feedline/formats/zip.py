@@ -51,9 +51,9 @@ class Zip(Tar):
     def index(self, file: File) -> FileIndex:
         keys: dict[bytes, int] = {}
         labels = {KEY: 0}
-        members = np.fromiter(_members(file, self.fields, keys, labels), np.dtype((np.int64, 7)))
+        members = np.fromiter(_members(file, self.fields, keys, labels), np.dtype((np.int64, 8)))
         members = members[members[:, 0].argsort(kind="stable")]
-        samples, fields, offsets, _, stored, sizes, _ = members.T
+        samples, fields, offsets, _, stored, sizes, *_ = members.T
 
         def fault(row: int, what: str) -> StorageError:
             return _fault(file, f"{to_text(list(keys)[samples[row]])}.{list(labels)[fields[row]]}", what)
@@ -121,7 +121,8 @@ def _members(
                     raise twice(file, to_text(key), field)
                 _check_readable(file, entry := entries[row])
                 label = labels.setdefault(field, len(labels))
-                yield sample, label, entry.offset, entry.method, entry.stored, entry.size, entry.crc
+                name_crc = isal_zlib.crc32(entry.name)
+                yield sample, label, entry.offset, entry.method, entry.stored, entry.size, entry.crc, name_crc
 
 
 def _checked_name(file: File, entry: Entry) -> bytes:
@@ -142,9 +143,12 @@ def _check_readable(file: File, entry: Entry) -> None:
     raise _fault(file, to_text(entry.name), what)
 
 
-def _unpack(member: bytes, method: int, stored: int, size: int, crc: int) -> bytes:
+def _unpack(member: bytes, method: int, stored: int, size: int, crc: int, name_crc: int) -> bytes:
     """Never decompresses more than the `size` that the directory declares."""
-    start = _HEADER.size + sum(_HEADER.unpack_from(member))
+    name_size, extra_size = _HEADER.unpack_from(member)
+    if isal_zlib.crc32(member[_HEADER.size : _HEADER.size + name_size]) != name_crc:
+        raise ValueError("its header has another name than the directory")
+    start = _HEADER.size + name_size + extra_size
     data = member[start : start + stored]
     if method == _DEFLATE:
         data = isal_zlib.decompressobj(-15).decompress(data, size + 1)
