@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import tempfile
 from functools import partial
 
@@ -79,15 +80,16 @@ def every_epoch(reader, corpus):
 
 
 def with_datasets(corpus, streaming):
+    """Each epoch starts from the JSON file, as the others' do. Its cached Arrow copy would be read without parsing."""
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
     import datasets
 
-    cache = tempfile.TemporaryDirectory()
-    files = str(corpus / "docs.jsonl")
-    rows = datasets.load_dataset("json", data_files=files, split="train", streaming=streaming, cache_dir=cache.name)
-
-    def epoch(kept_alive=cache):
-        for columns in rows.iter(HF_BATCH):  # far faster than its own loop over rows
-            yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+    def epoch():
+        with tempfile.TemporaryDirectory() as cache:
+            files = str(corpus / "docs.jsonl")
+            rows = datasets.load_dataset("json", data_files=files, split="train", streaming=streaming, cache_dir=cache)
+            for columns in rows.iter(HF_BATCH):  # far faster than its own loop over rows
+                yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     return Epochs(epoch)
 

@@ -19,7 +19,9 @@ from feedline.storage.window import Window
 Bytes: TypeAlias = NDArray[np.uint8]
 
 WHITESPACE = b" \t\r\n\v\f"
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 18
+_MOST_BLOCKS, _ENOUGH_RECORDS = 4, 4096  # Long records come in larger blocks, while the CPU's cache holds one.
+_STEP_BYTES = _MOST_BLOCKS * BLOCK_BYTES
 _UNMEASURED_BYTES = 1 << 23  # A longer record is measured before it is held.
 _SEPARATOR_BYTES = 3  # the most that must be seen beside a record to know that it is whole
 _LF, _CR = b"\n\r"
@@ -109,7 +111,7 @@ def find_records(
                 continue
             spans = Spans(window.buffer, cuts.starts, cuts.stops)
             found = Found(spans, offset + cuts.starts, offset + cuts.ends, (cuts.lines + line) * bool(line))
-            over = np.flatnonzero(cuts.stops - cuts.starts > limit) if held > limit else ()
+            over = np.flatnonzero(cuts.stops - cuts.starts > limit)
             good = found.only(slice(over[0])) if len(over) else found
             if blank is not None:
                 good = _without_blank(good, data, blank)
@@ -119,7 +121,8 @@ def find_records(
                 raise too_large(file, found.name(over[0]), limit)
             offset += int(cuts.ends[-1])
             line += cuts.line_count if line else 0
-            size = max(BLOCK_BYTES, window.end - offset)
+            blocks = _ENOUGH_RECORDS * int(cuts.ends[-1]) // (len(cuts.ends) * BLOCK_BYTES)
+            size = max(BLOCK_BYTES * min(max(blocks, 1), _MOST_BLOCKS), window.end - offset)
 
 
 def _measure(scout: Window, offset: int, cut: Cut, limit: int) -> int:
@@ -180,9 +183,9 @@ def join_lines(lines: Cuts, is_end: NDArray[np.bool_], is_last: bool, opening: b
 
 def positions(data: Bytes, test: Callable[[Bytes], NDArray[np.bool_]]) -> Integers:
     """Where `test` holds. It works in steps, so that a huge record needs no mask of its own size."""
-    if len(data) > BLOCK_BYTES:
-        steps = range(0, len(data), BLOCK_BYTES)
-        return np.concatenate([positions(data[at : at + BLOCK_BYTES], test) + at for at in steps])
+    if len(data) > _STEP_BYTES:
+        steps = range(0, len(data), _STEP_BYTES)
+        return np.concatenate([positions(data[at : at + _STEP_BYTES], test) + at for at in steps])
     mask = test(data)
     if len(mask) % 8 or np.count_nonzero(mask[:4096]) > 32:
         return mask.nonzero()[0]
@@ -190,7 +193,8 @@ def positions(data: Bytes, test: Callable[[Bytes], NDArray[np.bool_]]) -> Intege
     words = mask.view(np.uint64)
     hits = (words != 0).nonzero()[0]
     within = words.take(hits).view(np.bool_).nonzero()[0]
-    return hits.take(within >> 3) * 8 + (within & 7)
+    found: Integers = hits.take(within >> 3) * 8 + (within & 7)
+    return found
 
 
 @cache
