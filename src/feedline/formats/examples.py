@@ -28,7 +28,7 @@ _MANY = 48  # Protobuf's own conversion to an array is slow to start, so fewer n
 
 
 @functools.cache
-def _message_type() -> Any:
+def _message_type(wanted: str = "Example") -> Any:
     schema = require("google.protobuf.descriptor_pb2", "tfrecord").FileDescriptorProto(name="example", syntax="proto3")
     for name, fields in _SCHEMA.items():
         message = schema.message_type.add(name=name)
@@ -40,7 +40,7 @@ def _message_type() -> Any:
             message.oneof_decl.add(name="kind")
     pool = require("google.protobuf.descriptor_pool", "tfrecord").DescriptorPool()
     pool.Add(schema)
-    return require("google.protobuf.message_factory", "tfrecord").GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return require("google.protobuf.message_factory", "tfrecord").GetMessageClass(pool.FindMessageTypeByName(wanted))
 
 
 def parse(record: bytes, scalars: Collection[str] | None = None) -> dict[str, Any]:
@@ -74,11 +74,24 @@ def _values(feature: Any, name: str, scalars: Collection[str] | None) -> Any:
         values = feature.strings.value[:]
         if scalars is None and len(values) == 1:
             return values[0]
-    if scalars is None or name not in scalars:
+    return values if scalars is None else shaped(values, name, scalars)
+
+
+def shaped(values: Any, name: str, scalars: Collection[str]) -> Any:
+    if name not in scalars:
         return values
     if len(values) != 1:
         raise ValueError(f"{name!r} is among the scalars, but has {len(values)} values")
     return values[0]
+
+
+def parse_integers(packed: bytes) -> Any:
+    """Varints that follow each other, as an array of int64."""
+    framed = _message_type("Bytes")(value=[packed]).SerializeToString()  # A packed list is stored as a string is.
+    try:
+        return np.array(_message_type("Integers").FromString(framed).value, np.int64)
+    except require("google.protobuf.message", "tfrecord").DecodeError as error:
+        raise ValueError("these are not varints") from error
 
 
 def serialize(sample: Mapping[str, Any]) -> bytes:

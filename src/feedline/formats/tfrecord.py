@@ -12,6 +12,7 @@ import numpy as np
 from feedline.errors import StorageError
 from feedline.extras import require
 from feedline.formats.examples import parse, serialize
+from feedline.formats.plain_examples import parse_plain
 from feedline.storage import Block, File, FileIndex, Index, Window, read_ranges
 from feedline.storage.ranges import Integers
 from feedline.storage.records import MAX_RECORD_BYTES
@@ -80,6 +81,8 @@ class TFRecord:
         fault = f"its data fails the CRC check. {_AGAIN}" if good < len(records) else ""
         if self.raw:
             return records[:good], fault
+        if plain := parse_plain(records[:good], self.scalars):
+            return plain, fault
         samples: list[Any] = []
         try:
             for record in records[:good]:
