@@ -16,6 +16,7 @@ from pathlib import Path
 PHOTOS = "photos"  # CLASS/KEY.jpg
 PHOTO_SHARDS = "photo-shards"  # the same photos as KEY.jpg, KEY.cls and KEY.json
 TEXT_SHARDS = "text-shards"  # three members of about 1 kB a sample, as *.tar and *.tar.gz
+DOCUMENTS = "docs.jsonl"  # {"id", "text"}, with long-tailed lengths
 FASHION_MNIST = "FashionMNIST"  # raw/*-ubyte, as torchvision keeps it; optional
 STAND_IN = "photo-mnist"  # holds a FashionMNIST folder made from the photos, where the real one is missing
 
@@ -100,8 +101,12 @@ def write_photos(corpus: Path, count: int, rng: random.Random) -> None:
     write_shards(corpus / PHOTO_SHARDS, samples)
 
 
+def library_source() -> bytes:
+    return b"".join(map(Path.read_bytes, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))))
+
+
 def write_texts(corpus: Path, count: int, rng: random.Random) -> None:
-    source = b"".join(map(Path.read_bytes, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))))
+    source = library_source()
 
     def excerpt() -> bytes:
         start = rng.randrange(len(source))
@@ -111,6 +116,15 @@ def write_texts(corpus: Path, count: int, rng: random.Random) -> None:
     write_shards(corpus / TEXT_SHARDS, samples)
     for path in shards(corpus, TEXT_SHARDS):
         path.with_suffix(".tar.gz").write_bytes(gzip.compress(path.read_bytes(), compresslevel=6))
+
+
+def write_documents(corpus: Path, count: int, rng: random.Random) -> None:
+    source = library_source().decode(errors="ignore")
+    with open(corpus / DOCUMENTS, "w") as lines:
+        for number in range(count):
+            start = rng.randrange(len(source))
+            text = source[start : start + 1 + int(rng.lognormvariate(7, 1))]
+            print(json.dumps({"id": number, "text": text}), file=lines)
 
 
 def write_mnist(raw: Path, photos: Sequence[Path]) -> None:
@@ -151,4 +165,5 @@ def make_corpus(corpus: Path, seed: int, photos: int = PHOTO_COUNT, texts: int =
         draft.mkdir()
         write_photos(draft, photos, rng)
         write_texts(draft, texts, rng)
+        write_documents(draft, texts // 2, rng)
         draft.rename(corpus)

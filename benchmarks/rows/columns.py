@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 
 from benchmarks.contest import Epochs, Row, grid, inline_line, loader_line, require
-from benchmarks.corpus import FASHION_MNIST, fashion_mnist_root
+from benchmarks.corpus import DOCUMENTS, FASHION_MNIST, fashion_mnist_root
 from benchmarks.rows.texts import documents, every_epoch, workload
 from benchmarks.throughput import Throughput, Truth
 
@@ -41,7 +41,7 @@ def write_arrow(corpus, file):
 
 
 def tokens(corpus):
-    data = np.fromfile(corpus / "docs.jsonl", np.uint8, 50_000 * WINDOW)
+    data = np.fromfile(corpus / DOCUMENTS, np.uint8, 50_000 * WINDOW)
     return data[: len(data) // WINDOW * WINDOW].astype(np.uint16).reshape(-1, WINDOW)
 
 

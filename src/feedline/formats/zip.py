@@ -18,7 +18,7 @@ from feedline.errors import StorageError
 from feedline.formats.numbered import scan_by_number, weight_before
 from feedline.formats.tar import Tar, indexed
 from feedline.formats.tar.headers import FILE, Entries
-from feedline.formats.tar.members import KEY, _split_names, twice
+from feedline.formats.tar.members import KEY, split_names, twice
 from feedline.formats.tar.names import to_text
 from feedline.formats.zip_directory import Entry, read_directory
 from feedline.order.ranges import spread
@@ -113,7 +113,7 @@ def _members(
         names = [_checked_name(file, entry) for entry in entries]
         matrix = np.array(names, f"S{max(map(len, names)) + 1}").view(np.uint8).reshape(len(names), -1)
         unused = np.zeros(len(names), np.int64)
-        rows, found, fields = _split_names(Entries(matrix, np.full(len(names), FILE, np.uint8), unused, unused))
+        rows, found, fields = split_names(Entries(matrix, np.full(len(names), FILE, np.uint8), unused, unused))
         for row, key, field in zip(rows.tolist(), found.tolist(), fields, strict=True):
             sample = keys.setdefault(key, len(keys))
             if wanted is None or field in wanted:

@@ -16,6 +16,8 @@ from feedline.stages.values import Fields, Integers, Values, children, is_tensor
 from feedline.storage.paths import File
 from feedline.storage.records import Records
 
+_REMOTE_TASK_SAMPLES, _REMOTE_TASK_BYTES = 256, 1 << 24
+
 
 def _element(index: int) -> str:
     return f"element {index} of the source"
@@ -71,16 +73,21 @@ class Read(Stage):
     def blocks(self) -> Indices:
         """Files, or the format's own blocks, such as row groups."""
         own = getattr(self.records.format, "blocks", None)
-        return own(self.records._index) if own else self.records.starts
+        return own(self.records.index) if own else self.records.starts
 
     def check_shuffle(self, rows: int) -> None:
         """Lets the format refuse to have a stretch of this many rows read in a random order."""
         if check := getattr(self.records.format, "check_shuffle", None):
-            check(self.records._index, rows)
+            check(self.records.index, rows)
 
     @cached_property
     def _fetch(self) -> Op:
-        return _Fetch("read", read_many=partial(_in_any_order, self.records), runs_user_code=False)
+        files, fewest = self.records.files, 1
+        if not all(file.is_local for file in files):  # A task's requests run at once, and wait as long as one would.
+            sample_bytes = sum(file.size for file in files) // max(self.length, 1) + 1
+            fewest = max(1, min(_REMOTE_TASK_SAMPLES, _REMOTE_TASK_BYTES // sample_bytes))
+        read = partial(_in_any_order, self.records)
+        return _Fetch("read", read_many=read, runs_user_code=False, fewest_in_a_task=fewest)
 
     def signature(self) -> str:
         return f"read({describe_files(self.records.files)}, {self.format_name}, {self.length} samples)"
@@ -177,6 +184,7 @@ class _Fetch(Op):
     data: Any = None
     read_many: Callable[[Indices], Any] | None = None
     runs_user_code: bool = True
+    fewest_in_a_task: int = 1
 
     @property
     def works_in_strips(self) -> bool:  # type: ignore[override]

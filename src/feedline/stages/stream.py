@@ -44,7 +44,8 @@ class Stream(Stage):
 
         def open_file(number: int, offset: Position) -> Iterator[Piece]:
             file = self.files[order[number]]
-            blocks = context.runtime.read_ahead(scan(file, self.format, offset or 0), f"stream, in {file.path}")
+            blocks = scan(file, self.format, offset or 0)
+            blocks = context.runtime.read_ahead(blocks, f"stream, in {file.path}", mostly_waits=not file.is_local)
             return map(partial(_piece, file.path), blocks)
 
         return interleave(open_file, len(order), self.parallel, position)

@@ -75,10 +75,10 @@ class Records:
     def _load(self) -> None:
         if getattr(self.format, "whole_files", False):
             starts = {"records": np.arange(len(self.files) + 1)}
-            self._index_path, self._index = "", Index(self.files, {}, np.empty(0, object), starts)
+            self._index_path, self.index = "", Index(self.files, {}, np.empty(0, object), starts)
         else:
             kind = f"{type(self.format).__module__}.{self.format!r}"
-            self._index_path, self._index = cached_index(self.files, kind, self.format.index)
+            self._index_path, self.index = cached_index(self.files, kind, self.format.index)
 
     def __getstate__(self) -> tuple[tuple[File, ...], IndexedFormat, str]:
         return self.files, self.format, self._index_path
@@ -86,14 +86,14 @@ class Records:
     def __setstate__(self, state: tuple[tuple[File, ...], IndexedFormat, str]) -> None:
         self.files, self.format, self._index_path = state
         try:
-            self._index = map_index(self._index_path, self.files, verify=False)
+            self.index = map_index(self._index_path, self.files, verify=False)
         except (OSError, ValueError):  # The cache was emptied, or this is another machine.
             self._load()
 
     @property
     def starts(self) -> Integers:
         """The first record of each file, then the total."""
-        return self._index.starts["records"]
+        return self.index.starts["records"]
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -104,9 +104,9 @@ class Records:
             return []
         if indices[0] < 0 or indices[-1] >= len(self):
             raise IndexError(f"Records {indices[0]} to {indices[-1]} were asked for, out of {len(self)}.")
-        return self.format.read(self._index, indices)
+        return self.format.read(self.index, indices)
 
     def name(self, index: int) -> str:
         """Names a record in an error message, without reading its file."""
-        file = self.files[self._index.file_numbers(np.array([index]))[0]]
-        return f"{self.format.name(self._index, index)} in {file.path}"
+        file = self.files[self.index.file_numbers(np.array([index]))[0]]
+        return f"{self.format.name(self.index, index)} in {file.path}"

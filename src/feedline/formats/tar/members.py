@@ -47,7 +47,7 @@ def find_members(
 ) -> Iterator[Members]:
     """Yields members while the window holds them. `read_limit` is None if their data will not be read."""
     for entries in walk(window, position, reads_data=read_limit is not None):
-        rows, keys, fields = _split_names(entries)
+        rows, keys, fields = split_names(entries)
         if not len(rows):
             continue
         offsets, sizes = entries.offsets[rows], entries.sizes[rows]
@@ -75,7 +75,7 @@ def find_members(
         )
 
 
-def _split_names(entries: Entries) -> tuple[Integers, Strings, list[str]]:
+def split_names(entries: Entries) -> tuple[Integers, Strings, list[str]]:
     """Gives the entries that belong to samples, with their keys and fields."""
     names = entries.names
     while b"./" in names.tobytes() and (dotted := np.strings.startswith(strings(names), b"./")).any():
