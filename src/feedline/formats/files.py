@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from dataclasses import field as option
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from feedline.errors import StorageError
 from feedline.formats.tar.members import KEY
-from feedline.storage import Block, File, Index, read_ranges
+from feedline.storage import File, Index, read_ranges
 from feedline.storage.ranges import Integers
 from feedline.storage.records import MAX_RECORD_BYTES
 
@@ -26,13 +25,6 @@ class WholeFiles:
 
     def sample(self, file: File, content: bytes) -> dict[str, Any]:
         raise NotImplementedError
-
-    def scan(self, file: File, offset: int) -> Iterator[Block]:
-        if offset == 0:
-            with self._checked(file).open(sequential=True) as source:
-                content = source.read(file.size)
-            file.check_unchanged()
-            yield Block([self.sample(file, content)], [1], lambda _: "the content")
 
     def read(self, index: Index, records: Integers) -> list[dict[str, Any]]:
         files = [self._checked(index.files[number]) for number in records.tolist()]

@@ -35,6 +35,8 @@ class TextFormat(ABC):
 
     max_record_bytes: int = field(default=MAX_RECORD_BYTES, kw_only=True, repr=False)
 
+    holds_gil = True
+
     def layout(self, file: File) -> Layout:
         return Layout()
 

@@ -26,6 +26,7 @@ Pieces: TypeAlias = Iterator[tuple[Integers, Any]]  # small tables, each with th
 
 _READ_BUFFER = 1 << 18
 _GROUPS_AHEAD, _BYTES_AHEAD = 2, 1 << 23
+_BLOCKS_AT_ONCE = 8
 _ROW_NUMBER = "feedline row number"
 
 
@@ -112,7 +113,9 @@ class Parquet(RowGroups):
             if kept is not None and not len(kept := kept + row):
                 return
             size = rows_in_a_block(self._row_bytes(file, reader, names, group))
-            for batch in reader.iter_batches(size, [group], names, use_threads=False):
+            # Each call must win the GIL back, so it decodes several blocks.
+            batches = reader.iter_batches(size * _BLOCKS_AT_ONCE, [group], names, use_threads=False)
+            for batch in (part.slice(at, size) for part in batches for at in range(0, len(part), size)):
                 first, row = row, row + len(batch)
                 rows = np.arange(max(first, offset), row)
                 if kept is not None:
@@ -169,7 +172,7 @@ def _begun(pieces: Pieces) -> Pieces:
     done, size = [], 0
     while size < _BYTES_AHEAD and (piece := next(pieces, None)):
         done.append(piece)
-        size += piece[1].get_total_buffer_size()
+        size += piece[1].nbytes
     return chain(done, pieces)
 
 

@@ -38,6 +38,7 @@ class TFRecord:
     max_record_bytes: int = field(default=MAX_RECORD_BYTES, repr=False)
 
     extensions = (".tfrecord", ".tfrecords", ".tfrec")
+    holds_gil = True
 
     def __post_init__(self) -> None:
         if self.scalars is not None:

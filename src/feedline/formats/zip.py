@@ -44,6 +44,7 @@ class Zip(Tar):
     """
 
     extensions = (".zip",)
+    holds_gil = False
 
     def scan(self, file: File, offset: int) -> Iterator[Block]:
         return scan_by_number(self, file, offset)

@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,15 @@ class Lease:
 def private_segment(size: int) -> Segment:
     memory = np.empty(size + 64, np.uint8)
     return Segment(memory.ctypes.data + -memory.ctypes.data % 64, size, memory)
+
+
+@cache
+def widen_heap() -> None:
+    """glibc hands memory back whenever more is free than twice the largest block that it has seen freed.
+
+    Each task's samples would then fault in fresh pages. This is what freeing one large array does in any program.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 class Arena:

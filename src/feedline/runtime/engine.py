@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from feedline.runtime import host
-from feedline.runtime.arena import Arena
+from feedline.runtime.arena import Arena, widen_heap
 from feedline.runtime.handover import Handover
 from feedline.runtime.pace import Pace
 from feedline.runtime.processes import ProcessPool
@@ -50,6 +50,7 @@ class Engine:
     """Starts nothing until it is needed."""
 
     def __init__(self, settings: Settings, ops: Sequence[Op] = ()) -> None:
+        widen_heap()
         self.settings, self._ops = settings, ops
         self.arena = Arena(settings.memory_limit // 4)
         self.paces: defaultdict[object, Pace] = defaultdict(Pace)

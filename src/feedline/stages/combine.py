@@ -88,7 +88,8 @@ class Zip(Combination):
     def _column(self, part: Stage, indices: Indices, scope: Scope) -> Chunk:
         if self.stop != "all" or part.length is None or not (ended := indices >= part.length).any():
             return part.get(indices, scope)
-        return route(ended, lambda past, at: self._fills(len(at)) if past else part.get(indices[at], scope.select(at)))
+        owners = ended.astype(np.int64)
+        return route(owners, lambda past, at: self._fills(len(at)) if past else part.get(indices[at], scope.select(at)))
 
     def _fills(self, count: int) -> Chunk:
         return Ready([self.fill] * count, lambda index: "the fill")

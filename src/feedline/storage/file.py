@@ -43,10 +43,10 @@ class File:
         except OSError as error:
             raise self.unreadable(error) from error
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, descriptor: int | None = None) -> None:
         """Called after reading, so that bytes from another version of the file are never used."""
         try:
-            status = os.stat(self.path)
+            status = os.stat(self.path if descriptor is None else descriptor)
         except OSError as error:
             raise self.unreadable(error) from error
         if status.st_size != self.size or (status.st_mtime_ns, status.st_ctime_ns) != self.times:

@@ -84,12 +84,12 @@ def _read_spans(
             descriptor = os.open(file.path, _READ_FLAGS)
             try:
                 yield from map(read_at, repeat(descriptor), sizes[first:last], offsets[first:last])
+                file.check_unchanged(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
             file.check_unchanged()
             raise file.unreadable(error) from error
-        file.check_unchanged()
         first = last
 
 

@@ -1,6 +1,7 @@
 """Reading a file from front to back through one reused buffer."""
 
 import mmap
+import os
 from contextlib import ExitStack
 
 from feedline.errors import StorageError
@@ -8,6 +9,7 @@ from feedline.storage.compression import decompressed
 from feedline.storage.paths import File
 
 _SALVAGE_STEP = 512
+_AHEAD_BYTES = 1 << 22
 
 
 class Window:
@@ -15,7 +17,7 @@ class Window:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.start = self.end = 0
+        self.start = self.end = self._fetch_at = 0
         # Unlike a bytearray, anonymous memory gives `bytes` when sliced, with a single copy.
         self.buffer = mmap.mmap(-1, 1, access=mmap.ACCESS_COPY)
         self._fault: Exception | None = None
@@ -32,6 +34,8 @@ class Window:
             self.buffer = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         self.buffer[: len(kept)] = kept
         held = len(kept) + self._fill(memoryview(self.buffer)[len(kept) : size], start + len(kept))
+        if start <= self.end:  # not when skipping from header to header
+            self._fetch_ahead()
         self.start, self.end = start, start + held
         return held
 
@@ -51,11 +55,17 @@ class Window:
                 "Copy or write the file again."
             ) from self._fault
 
+    def _fetch_ahead(self) -> None:
+        """Has the system read on while this is parsed, which matters on slow disks and network file systems."""
+        if self.file.is_local and hasattr(os, "posix_fadvise") and (at := self._stored.tell()) >= self._fetch_at:
+            os.posix_fadvise(self._stored.fileno(), at, 2 * _AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
+            self._fetch_at = at + _AHEAD_BYTES
+
     def _open(self) -> None:
         self.close()
         with ExitStack() as stack:
-            stored = stack.enter_context(self.file.open(sequential=True))
-            self._source = stack.enter_context(decompressed(self.file.name, stored))
+            self._stored = stack.enter_context(self.file.open(sequential=True))
+            self._source = stack.enter_context(decompressed(self.file.name, self._stored))
             self._opened = stack.pop_all()
 
     def _fill(self, target: memoryview, position: int) -> int:

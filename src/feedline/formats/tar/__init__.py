@@ -25,6 +25,7 @@ class Tar:
     max_record_bytes: int = field(default=MAX_RECORD_BYTES, kw_only=True, repr=False)
 
     extensions = (".tar",)
+    holds_gil = True
 
     def __post_init__(self) -> None:
         if self.fields is not None:

@@ -25,6 +25,7 @@ class Groups:
     max_record_bytes: int = field(default=MAX_RECORD_BYTES, kw_only=True, repr=False)
 
     extensions = (".tar",)
+    holds_gil = True
 
     def scan(self, file: File, offset: int) -> Iterator[Block]:
         width, order = len(self.schema), None

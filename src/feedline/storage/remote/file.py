@@ -43,7 +43,7 @@ class RemoteFile(File):
             return self.cache.open(self.key, self.path, self.size, self._download)
         return io.BufferedReader(self._reader(sequential), LEAST_BYTES)
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, descriptor: int | None = None) -> None:
         """Every request has checked that already."""
 
     async def fetch(self, start: int, end: int) -> bytes:
