@@ -116,12 +116,38 @@ def test_compressed_audio_keeps_to_the_limit(extension):
         fl.decoder(max_record_bytes=60_000)({extension: data})
 
 
+@pytest.mark.parametrize("extension", ["wav", "aiff", "au", "flac", "ogg"])
+def test_a_sound_that_is_cut_short_is_an_error(extension):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 40_000)
+    data = saved(pytest.importorskip("soundfile").write, noise, 16000, format=extension)
+    assert len(decode({extension: data})[extension]["samples"]) == 40_000
+    with pytest.raises(ValueError, match=r"cut short|lost sync"):
+        decode({extension: data[: len(data) * 2 // 3]})
+
+
+@pytest.mark.parametrize("declared", [0xFFFFFFFF, 0x7FFFF000, 201])
+def test_a_wav_from_a_pipe_is_whole(declared):
+    data = bytearray(saved(pytest.importorskip("soundfile").write, np.zeros(100), 16000, format="wav"))
+    struct.pack_into("<I", data, data.index(b"data") + 4, declared)
+    assert len(decode({"wav": bytes(data)})["wav"]["samples"]) == 100
+
+
+def test_safetensors_keep_their_values_and_bfloat16_is_widened():
+    torch, library = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    names = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "bfloat16"
+    tensors = {name: torch.tensor([[0, 1.5, 100]]).to(getattr(torch, name)) for name in names}
+    arrays = decode({"safetensors": library.save(tensors)})["safetensors"]
+    for name, tensor in tensors.items():
+        assert arrays[name].tolist() == tensor.tolist() and arrays[name].flags.writeable
+        assert arrays[name].dtype == name.replace("bfloat16", "float32")
+
+
 def test_safetensors():
     data = pytest.importorskip("safetensors.numpy").save({"b": np.eye(2, dtype=np.float16), "a": np.arange(2)})
     tensors = decode({"safetensors": data})["safetensors"]
     assert [(name, array.tolist()) for name, array in tensors.items()] == [("a", [0, 1]), ("b", [[1, 0], [0, 1]])]
-    header = b'{"a":{"dtype":"BF16","shape":[1],"data_offsets":[0,2]}}'
-    with pytest.raises(ValueError, match="NumPy lacks the dtype 'BF16'"):
+    header = b'{"a":{"dtype":"F8_E4M3","shape":[2],"data_offsets":[0,2]}}'
+    with pytest.raises(ValueError, match="NumPy lacks the dtype 'F8_E4M3'"):
         decode({"safetensors": struct.pack("<Q", len(header)) + header + bytes(2)})
 
 

@@ -4,6 +4,7 @@ import functools
 import importlib
 import io
 import json
+import re
 import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -17,6 +18,15 @@ Decoders: TypeAlias = Mapping[str, Callable[[bytes], Any] | None]
 
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm")
 _AUDIO_EXTENSIONS = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "au")
+
+# libsndfile makes do with what is left of a sound, and tells only in its log.
+_CUT_CHUNK = re.compile(r"(?:data|SSND|Data Size) *: (\d+) \(should be (\d+)\)")
+_CUT_OGG = "Last page lacks an end-of-stream bit.\nOgg: Junk after the last page."
+_UNKNOWN_SIZE = 0x7F000000  # A program that writes to a pipe declares this or more.
+_TENSOR_TYPES = {
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+    **{"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8", "BF16": "<u2"},
+}
 
 _parse_json = json.JSONDecoder().decode
 
@@ -77,7 +87,15 @@ def _image(data: bytes) -> Any:
 def _audio(limit: int, data: bytes) -> dict[str, Any]:
     with require("soundfile", "audio").SoundFile(io.BytesIO(data)) as sound:
         _check_size(4 * sound.frames * sound.channels, limit)
+        if _is_cut_short(sound.extra_info):
+            raise ValueError("the sound is cut short. Copy or write it again.")
         return {"samples": sound.read(sound.frames, "float32", always_2d=True), "rate": sound.samplerate}
+
+
+def _is_cut_short(log: str) -> bool:
+    if "should be" in log and (sizes := _CUT_CHUNK.search(log)):
+        return int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE  # Some writers count a byte of padding.
+    return _CUT_OGG in log
 
 
 def _msgpack(data: bytes) -> Any:
@@ -85,12 +103,15 @@ def _msgpack(data: bytes) -> Any:
 
 
 def _safetensors(data: bytes) -> dict[str, Any]:
-    try:
-        return dict(sorted(require("safetensors.numpy", "safetensors").load(data).items()))  # Its own order varies.
-    except KeyError as error:
-        raise ValueError(
-            f"NumPy lacks the dtype {error}. Use fl.decoder(safetensors=safetensors.torch.load)."
-        ) from None
+    arrays = {}
+    for name, tensor in sorted(require("safetensors", "safetensors").deserialize(data)):  # Its own order varies.
+        if (kind := tensor["dtype"]) not in _TENSOR_TYPES:
+            raise ValueError(f"NumPy lacks the dtype {kind!r}. Use fl.decoder(safetensors=safetensors.torch.load).")
+        array = np.frombuffer(tensor["data"], _TENSOR_TYPES[kind])
+        if kind == "BF16":  # the upper half of a float32
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        arrays[name] = array.reshape(tensor["shape"])
+    return arrays
 
 
 def _check_size(size: int, limit: int) -> None:
