@@ -147,6 +147,14 @@ def test_windows_overlap_by_their_stride_and_share_no_memory(tmp_path, reader):
         assert not any(map(np.shares_memory, windows[:200], windows[1:]))
 
 
+@pytest.mark.parametrize("reader", READERS)
+def test_a_file_shorter_than_a_window_is_reported(tmp_path, reader, caplog):
+    np.arange(5, dtype=np.uint16).tofile(tmp_path / "a.bin")
+    np.arange(9, dtype=np.uint16).tofile(tmp_path / "b.bin")
+    assert len(list(reader(tmp_path, fl.Tokens(8, "uint16")))) == 1
+    assert "a.bin gives no sample: its 5 tokens" in caplog.text and "b.bin" not in caplog.text
+
+
 def test_tokens_are_never_guessed(tmp_path):
     np.save(tmp_path / "a.npy", noise(8, dtype=np.int32))
     noise(8).tofile(tmp_path / "b.bin")

@@ -1,5 +1,6 @@
 """What the array formats share: records of one size, evenly spaced after a header."""
 
+import logging
 import math
 import mmap
 from collections.abc import Iterator, Sequence
@@ -219,5 +220,9 @@ def _count(file: File, layout: Layout, end: int) -> int:
     elif size < 0 or size % unit:
         problem = f"ends at byte {end}, inside an item of {unit} bytes. Check the format's options, or copy it again"
     else:
+        if 0 < size < layout.record_bytes:
+            logging.getLogger("feedline").warning(
+                "%s gives no sample: its %d tokens do not fill one window. Join short files.", file.path, size // unit
+            )
         return layout.count(size)
     raise StorageError(f"{file.path} {problem}.")
