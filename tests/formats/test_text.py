@@ -42,3 +42,11 @@ def test_utf_16_is_refused(tmp_path):
     assert_refused(tmp_path / "a.txt", "a\n".encode("utf-16"), "line 1.*UTF-8")
     with pytest.raises(ValueError, match="UTF-8"):
         fl.Text(encoding="utf-16")
+
+
+@pytest.mark.parametrize("reader", [fl.read, fl.stream])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
+def test_a_git_lfs_pointer_is_not_data(tmp_path, reader, name):
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n")
+    with pytest.raises(fl.StorageError, match=f"{name} is a Git LFS pointer"):
+        list(reader(tmp_path / name))

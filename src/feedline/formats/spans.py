@@ -25,6 +25,7 @@ _STEP_BYTES = _MOST_BLOCKS * BLOCK_BYTES
 _UNMEASURED_BYTES = 1 << 23  # A longer record is measured before it is held.
 _SEPARATOR_BYTES = 3  # the most that must be seen beside a record to know that it is whole
 _LF, _CR = b"\n\r"
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 class Cuts(NamedTuple):
@@ -90,8 +91,7 @@ def find_records(
     line = int(counts_lines and offset == 0)
     with closing(Window(file)) as window, ExitStack() as stack:
         scout = cache(lambda: stack.enter_context(closing(Window(file))))
-        if offset == 0 and window.move(0, 3) == 3 and window.buffer[:3] == codecs.BOM_UTF8:
-            offset = 3
+        offset = offset or _start_of_text(window)
         size, is_last = BLOCK_BYTES, False
         while not is_last:
             held = window.move(offset, size)
@@ -123,6 +123,13 @@ def find_records(
             line += cuts.line_count if line else 0
             blocks = _ENOUGH_RECORDS * int(cuts.ends[-1]) // (len(cuts.ends) * BLOCK_BYTES)
             size = max(BLOCK_BYTES * min(max(blocks, 1), _MOST_BLOCKS), window.end - offset)
+
+
+def _start_of_text(window: Window) -> int:
+    held = window.move(0, len(_LFS_POINTER))
+    if (head := window.buffer[:held]) == _LFS_POINTER:  # Its three lines would pass for text or CSV.
+        raise StorageError(f"{window.file.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
 
 
 def _measure(scout: Window, offset: int, cut: Cut, limit: int) -> int:
