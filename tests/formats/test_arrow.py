@@ -70,3 +70,11 @@ def test_damaged_offsets_and_joined_streams_are_errors(tmp_path, reader):
         path.write_bytes(damaged)
         with pytest.raises(fl.StorageError, match=r"a\.arrow cannot be read"):
             list(reader(path))
+
+
+@pytest.mark.parametrize("reader", [fl.read, fl.stream])
+def test_damage_is_placed_by_row(tmp_path, reader):
+    TestStreamForm().write(path := tmp_path / "a.arrow", 9, 77)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(fl.StorageError, match="batch that begins with row 6"):
+        list(reader(path))

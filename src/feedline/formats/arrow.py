@@ -35,7 +35,7 @@ class Arrow(RowGroups):
     def scan(self, file: File, offset: int) -> Iterator[Block]:
         rows, start = divmod(offset, _PLACES)
         row, skipped = divmod(rows, _PLACES)
-        with reading(file, "its record batches"), _contents(file) as source:
+        with reading(file, lambda: _batch_name(row)), _contents(file) as source:
             for place, batch in self._batches(file, source, start):
                 batch.validate(full=True)
                 self.check_rows(file, batch, row)
@@ -50,11 +50,12 @@ class Arrow(RowGroups):
                 row, skipped = row + len(batch), 0
 
     def index(self, file: File) -> FileIndex:
-        groups = []
-        with reading(file, "its record batches"), _contents(file) as source:
+        groups, row = [], 0
+        with reading(file, lambda: _batch_name(row)), _contents(file) as source:
             for place, batch in self._batches(file, source, 0):
                 batch.validate(full=True)  # pyarrow trusts offsets, and damaged ones would end the process.
                 groups.append((len(batch), place, batch.get_total_buffer_size()))
+                row += len(batch)
         return index_of(groups)
 
     def decode(self, opened: Opened, place: int) -> tuple[Any, int]:
@@ -75,6 +76,10 @@ class Arrow(RowGroups):
         for place, batch in _all_batches(source, start, can_seek=not split_compression(file.name)[1]):
             if len(batch):
                 yield place, batch.select(self.wanted(file, batch.schema.names))
+
+
+def _batch_name(row: int) -> str:
+    return f"the batch that begins with row {row}" if row else "its schema or its first batch"
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -215,8 +215,8 @@ def index_of(groups: Iterable[tuple[int, int, int]]) -> FileIndex:
 
 
 @contextmanager
-def reading(file: File, where: str) -> Iterator[None]:
-    """Says which file pyarrow could not read."""
+def reading(file: File, where: str | Callable[[], str]) -> Iterator[None]:
+    """Says which file pyarrow could not read, and where: a function is asked at the time of the fault."""
     faults = require("pyarrow", "parquet").ArrowException, OSError, ValueError, EOFError, OverflowError
     try:
         yield
@@ -224,9 +224,8 @@ def reading(file: File, where: str) -> Iterator[None]:
         raise
     except faults as error:
         file.check_unchanged()
-        raise StorageError(
-            f"{file.path} cannot be read in {where}: {str(error).strip().rstrip('.')}. Copy or write the file again."
-        ) from error
+        place, cause = where() if callable(where) else where, str(error).strip().rstrip(".")
+        raise StorageError(f"{file.path} cannot be read in {place}: {cause}. Copy or write the file again.") from error
     file.check_unchanged()
 
 
