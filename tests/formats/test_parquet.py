@@ -178,3 +178,13 @@ def test_an_abandoned_stream_leaves_no_thread(tmp_path):
         if thread.name.startswith("feedline-parquet"):
             thread.join(10)
             assert not thread.is_alive()
+
+
+def test_a_long_value_that_repeats_streams_in_pieces(tmp_path):
+    prompts = pa.DictionaryArray.from_arrays(np.zeros(20_000, np.int32), ["a" * 10_000])
+    pq.write_table(pa.table({"id": range(20_000), "prompt": prompts}), tmp_path / "a.parquet", store_schema=False)
+    before, peak, seen = pa.total_allocated_bytes(), 0, []
+    for row in fl.stream(tmp_path):
+        peak = max(peak, pa.total_allocated_bytes() - before)
+        seen.append(row["id"])
+    assert seen == list(range(20_000)) and peak < 50e6
