@@ -1,13 +1,16 @@
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import webdataset
-from helpers import plain
+from helpers import plain, start_script
 
 import feedline as fl
+from feedline.writing.drafts import Draft
+from feedline.writing.encoding import Record
 
 ROWS = [{"id": n, "text": f"é\u2028{n}", "tokens": list(range(n % 4 + 2))} for n in range(25)]
 
@@ -62,6 +65,49 @@ def test_pyarrow_reads_a_table_whose_columns_come_and_widen_late(tmp_path, monke
     ]
 
 
+def test_parquet_shards_end_with_one_schema(tmp_path):
+    rows = [{"a": None, "s": [{"x": 1}]}, {"s": [], "a": 1}, {"b": "late", "a": 1.5, "s": [{"y": "z"}]}]
+    fl.write(fl.source(rows), tmp_path / "{}.parquet", shard_samples=1)
+    assert sorted(os.listdir(tmp_path)) == ["0.parquet", "1.parquet", "2.parquet"]
+    assert pq.read_table(tmp_path).to_pylist() == [
+        {"a": None, "s": [{"x": 1, "y": None}], "b": None},
+        {"a": 1, "s": [], "b": None},
+        {"a": 1.5, "s": [{"x": None, "y": "z"}], "b": "late"},
+    ]
+    with pytest.raises(TypeError, match=r"t1\.parquet do not make a table"):
+        fl.write(fl.source([{"a": 1}, {"a": "1"}]), tmp_path / "t{}.parquet", shard_samples=1)
+
+
+def test_values_as_numpy_gives_them(tmp_path):
+    sample = {"__key__": None, "cls": np.array(3), "flag": np.True_}
+    assert list(fl.read(fl.write(fl.source([sample]), tmp_path / "0.tar"))) == [
+        {"__key__": "000000000", "cls": b"3", "flag": b"1"}
+    ]
+    (path,) = fl.write(fl.source([{"a": np.arange(2, dtype=">i4")}]), tmp_path / "0.parquet")
+    assert pq.read_table(path).to_pylist() == [{"a": [0, 1]}]
+
+
+def test_a_finished_shard_forgets_its_keys(tmp_path):
+    draft, key = Draft(str(tmp_path / "0.tar")), type("Key", (str,), {})("a")
+    draft.add(Record(b"", 0, key))
+    key = weakref.ref(key)
+    draft.close()
+    assert key() is None
+
+
+def test_a_killed_run_leaves_no_shard_and_the_next_removes_its_draft(tmp_path):
+    out = tmp_path / "out"
+    script = f"""
+        import os, feedline as fl
+        fl.write(fl.range(1).map(lambda _: os._exit(1)), "{out}/{{}}.tar", workers=0)
+    """
+    start_script(tmp_path, script).communicate()
+    assert [name[:7] for name in os.listdir(out)] == [".0.tar."]
+    (out / ".other.tar.1.part").touch()
+    fl.write(fl.range(1).map(members), out / "{}.tar")
+    assert sorted(os.listdir(out)) == [".other.tar.1.part", "0.tar"]
+
+
 def test_shards_are_indexed_as_they_are_written(tmp_path, monkeypatch):
     paths = fl.write(fl.range(4).map(members), tmp_path / "{}.tar", shard_samples=2)
     monkeypatch.setattr(fl.Tar, "index", lambda *_: 1 / 0)
@@ -94,6 +140,9 @@ def test_old_shards_are_never_mixed_in(tmp_path):
         ([{"__key__": "a", "txt": ""}] * 2, "0.tar", "'a' would be in .* twice"),
         ([{"__key__": "a"}], "0.tar", "needs fields"),
         ([{"x": [1]}], "0.tar", "'x' holds a list"),
+        ([{"txt": "", "TXT": ""}], "0.tar", "more than case"),
+        ([{"npz": {"a": None}}], "0.tar", "holds Python objects"),
+        ([{"x": np.datetime64(1, "ns")}], "0.jsonl", "cannot hold a datetime64"),
         ([{"x": b""}], "0.jsonl", "cannot hold a bytes"),
         ([{"x": 1}, {"x": "1"}], "0.parquet", "one type"),
         ([{"x": 2**70}], "0.parquet", "one type"),

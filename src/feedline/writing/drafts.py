@@ -1,8 +1,9 @@
 """A shard that is being written. It has a hidden name until it is whole."""
 
 import os
+import re
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from feedline.extras import require
@@ -11,6 +12,7 @@ from feedline.writing.encoding import Record
 
 _BUFFER_BYTES = 1 << 20
 _ROW_GROUP_BYTES = 16 << 20
+HIDDEN_NAME = re.compile(r"\.(.+)\.\d+\.(?:part|packed)")  # around the name of the shard
 
 
 class Draft:
@@ -20,7 +22,7 @@ class Draft:
         folder, name = os.path.split(path)
         self.path, self._ending = path, ending
         self._parts = [os.path.join(folder, f".{name}.{os.getpid()}.{step}") for step in ("part", "packed")]
-        self._file = open(self._parts[0], "wb", _BUFFER_BYTES)  # noqa: SIM115
+        self.file = open(self._parts[0], "wb", _BUFFER_BYTES)  # noqa: SIM115
         self.size = self.count = 0
         self._keys: set[str] = set()
 
@@ -37,7 +39,7 @@ class Draft:
 
     def finish(self) -> None:
         self._end()
-        self._file.close()
+        self.file.close()
         whole = self._parts[0]
         if split_compression(self.path)[1]:
             whole = self._parts[1]
@@ -47,18 +49,20 @@ class Draft:
             os.fsync(written.fileno())  # or a power cut could leave the name on half a file
         os.replace(whole, self.path)
 
-    def discard(self) -> None:
+    def close(self) -> None:
+        """Removes all but a finished shard."""
+        self._keys.clear()
         with suppress(OSError):
-            self._file.close()
+            self.file.close()
         for part in self._parts:
             with suppress(FileNotFoundError):
                 os.remove(part)
 
     def _write(self, record: Record) -> None:
-        self._file.write(record.content)
+        self.file.write(record.content)
 
     def _end(self) -> None:
-        self._file.write(self._ending)
+        self.file.write(self._ending)
 
 
 class ParquetDraft(Draft):
@@ -80,7 +84,7 @@ class ParquetDraft(Draft):
         try:
             self._groups.append(self._arrow.Table.from_struct_array(self._arrow.array(self._rows)))
         except (self._arrow.ArrowException, OverflowError) as error:
-            raise self._unfit(error) from error
+            raise _unfit(self.path, error) from error
         self._rows, self._group_ends = [], self.size + _ROW_GROUP_BYTES
 
     def _end(self) -> None:
@@ -89,14 +93,44 @@ class ParquetDraft(Draft):
         groups, self._groups, start = self._groups or [self._arrow.table({})], [], 0
         try:
             table = self._arrow.concat_tables(groups, promote_options="permissive")
-            with require("pyarrow.parquet", "parquet").ParquetWriter(self._file, table.schema) as writer:
+            with require("pyarrow.parquet", "parquet").ParquetWriter(self.file, table.schema) as writer:
                 for group in filter(len, groups):
                     writer.write_table(table.slice(start, len(group)))
                     start += len(group)
         except self._arrow.ArrowException as error:
-            raise self._unfit(error) from error
+            raise _unfit(self.path, error) from error
         if start != self.count:
-            raise self._unfit("the samples have no fields")
+            raise _unfit(self.path, "the samples have no fields")
 
-    def _unfit(self, reason: object) -> TypeError:
-        return TypeError(f"The samples for {self.path} do not make a table: {reason}. Give each field one type.")
+
+def align_schemas(paths: list[str]) -> list[str]:
+    """Rewrites the Parquet shards that lack a column or hold it in a narrower type, and returns their paths.
+
+    Other readers take a folder's schema from its first file, and drop or refuse what does not fit.
+    """
+    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    path, rewritten = paths[0], []
+    try:
+        schema = parquet.read_schema(path)
+        for path in paths:
+            schema = arrow.unify_schemas([schema, parquet.read_schema(path)], promote_options="permissive")
+        for path in paths:
+            if parquet.read_schema(path) != schema:
+                _widen(path, schema)
+                rewritten.append(path)
+    except arrow.ArrowException as error:
+        raise _unfit(path, error) from error
+    return rewritten
+
+
+def _widen(path: str, schema: Any) -> None:
+    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    with closing(Draft(path)) as draft:
+        with parquet.ParquetFile(path) as old, parquet.ParquetWriter(draft.file, schema) as writer:
+            for group in map(old.read_row_group, range(old.num_row_groups)):
+                writer.write_table(arrow.concat_tables([schema.empty_table(), group], promote_options="permissive"))
+        draft.finish()
+
+
+def _unfit(path: str, reason: object) -> TypeError:
+    return TypeError(f"The samples for {path} do not make a table: {reason}. Give each field one type.")

@@ -25,7 +25,8 @@ class Record(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+    # A time would become a bare count of nanoseconds.
+    if (isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM") or is_tensor(value):
         return value.tolist()
     raise TypeError(f"JSON cannot hold a {type(value).__name__}. Convert it first, or write tar or Parquet.")
 
@@ -49,7 +50,7 @@ def tf_record(number: int, sample: Any) -> Record:
 
 def tar_members(number: int, sample: Any) -> Record:
     fields = {field: value for field, value in _as_dict(sample).items() if not field.startswith("__")}
-    key = str(sample.get(KEY, f"{number:09}"))
+    key = f"{number:09}" if sample.get(KEY) is None else str(sample[KEY])
     *folders, base = key.split("/")
     if not base or "." in base or "\0" in key or {"", ".", ".."} & set(folders):
         raise ValueError(
@@ -57,6 +58,8 @@ def tar_members(number: int, sample: Any) -> Record:
         )
     if not fields or any(not field or "/" in field or "\0" in field for field in fields):
         raise ValueError(f"A sample in a tar needs fields that are named like extensions, and this has {list(fields)}.")
+    if len(set(map(str.lower, fields))) < len(fields):  # WebDataset reads names in lower case.
+        raise ValueError(f"The fields of a sample in a tar must differ in more than case, unlike {list(fields)}.")
     parts: list[bytes] = []
     for field, value in fields.items():
         header, data = tarfile.TarInfo(f"{key}.{field}"), _member(field, value)
@@ -75,17 +78,25 @@ def _member(field: str, value: Any) -> bytes:
     if extension == "npy":
         np.save(out, value, allow_pickle=False)
     elif extension == "npz":
+        if any(np.asarray(array).dtype.hasobject for array in value.values()):  # NumPy would pickle them.
+            raise TypeError(f"The field {field!r} holds Python objects. Give it arrays, or end its name in .json.")
         np.savez(out, **value)
     elif extension in _IMAGES:
         image = value if hasattr(value, "getbands") else require("PIL.Image", "vision").fromarray(np.asarray(value))
         image.save(out, _IMAGES[extension], quality=_JPEG_QUALITY)
-    elif isinstance(value, str | Number):
+    elif isinstance(value := _unwrapped(value), str | Number):
         return str(int(value) if isinstance(value, bool) else value).encode()
     else:
         raise TypeError(
             f"The field {field!r} holds a {type(value).__name__}. Make it bytes, or end its name in .json or .npy."
         )
     return out.getvalue()
+
+
+def _unwrapped(value: Any) -> Any:
+    """A label often comes as NumPy's bool, or as an array or tensor with no axes."""
+    is_wrapped = isinstance(value, np.ndarray | np.bool_) or is_tensor(value)
+    return _plain(value) if is_wrapped and value.ndim == 0 else value
 
 
 def table_row(number: int, sample: Any) -> Record:
@@ -97,7 +108,8 @@ def _for_arrow(value: Any) -> Any:
     if is_tensor(value):
         value = value.numpy(force=True)
     if isinstance(value, np.ndarray) and value.ndim < 2:  # Arrow takes only flat arrays
-        return value if value.ndim else value[()]
+        # A copy, since the row is held for long, and a view would keep all of its base alive.
+        return value.astype(value.dtype.newbyteorder("=")) if value.ndim else value[()]
     if isinstance(value, Mapping):
         return {key: _for_arrow(member) for key, member in value.items()}
     return list(map(_for_arrow, value)) if isinstance(value, list | tuple | np.ndarray) else value

@@ -18,7 +18,7 @@ from feedline.runtime import host
 from feedline.storage.compression import split_compression
 from feedline.storage.records import Records
 from feedline.writing import encoding
-from feedline.writing.drafts import Draft, ParquetDraft
+from feedline.writing.drafts import HIDDEN_NAME, Draft, ParquetDraft, align_schemas
 
 _WRITERS: dict[type, tuple[Callable[[int, Any], encoding.Record], Callable[[str], Draft]]] = {
     Tar: (encoding.tar_members, partial(Draft, ending=bytes(1024))),
@@ -67,21 +67,28 @@ def write(
         optional_count("shard_samples", shard_samples) or inf,
     )
     os.makedirs(folder or ".", exist_ok=True)
-    _refuse_old_shards(folder, name)
+    _clear_the_way(folder, name)
     encode, start = _WRITERS[kind]
 
     def new_draft(number: int) -> Draft:
         return start(os.path.join(folder, _NUMBER.sub(lambda place: place[0].format(number), name)))
 
     with Loader(dataset.map_with_index(encode), workers) as records:
-        return _fill(records, new_draft, *most)
+        paths = _fill(records, new_draft, *most)
+    for path in align_schemas(paths) if kind is Parquet else ():
+        _index(path)
+    return paths
 
 
-def _refuse_old_shards(folder: str, name: str) -> None:
-    """Those that this run did not reach would later be read as part of it."""
+def _clear_the_way(folder: str, name: str) -> None:
+    """Refuses old shards, which would later be read as part of this run, and removes a killed run's drafts."""
     taken = re.compile(r" *\d+".join(map(re.escape, _NUMBER.split(name)[::2])))
-    for old in filter(taken.fullmatch, sorted(os.listdir(folder or "."))):
+    names = sorted(os.listdir(folder or "."))
+    for old in filter(taken.fullmatch, names):
         raise FileExistsError(f"{os.path.join(folder, old)} exists. Delete the old shards, or choose another name.")
+    for draft in map(HIDDEN_NAME.fullmatch, names):
+        if draft and taken.fullmatch(draft[1]):
+            os.remove(os.path.join(folder, draft[0]))
 
 
 def _fill(
@@ -103,12 +110,16 @@ def _fill(
             _finish(draft)
     finally:
         for draft in drafts:
-            draft.discard()
+            draft.close()
     return [draft.path for draft in drafts]
 
 
 def _finish(draft: Draft) -> None:
     draft.finish()
-    draft.discard()
-    if not split_compression(draft.path)[1]:
-        Records(*resolve(draft.path, None))  # indexes it while it is in the page cache
+    draft.close()
+    _index(draft.path)  # while it is in the page cache
+
+
+def _index(path: str) -> None:
+    if not split_compression(path)[1]:
+        Records(*resolve(path, None))
