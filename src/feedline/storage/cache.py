@@ -11,6 +11,7 @@ from feedline.errors import StorageError
 from feedline.storage.disk_cache import cache_folder
 from feedline.storage.index import FileIndex, Index, map_index, write_index
 from feedline.storage.paths import File
+from feedline.storage.remote.threads import side_by_side
 
 _VERSION = 1  # Raise it when the form on disk, or what a format puts in its tables, changes.
 
@@ -21,13 +22,14 @@ def cached_index(files: tuple[File, ...], kind: str, build: Callable[[File], Fil
     Each file's own index is kept too, so another list of the same files does not read them again.
     """
 
+    def part(file: File) -> FileIndex:
+        _, index = cached_index((file,), kind, build)
+        return FileIndex(index.tables, index.labels.tolist())
+
     def parts() -> Iterable[FileIndex]:
-        for file in files:
-            if len(files) == 1:
-                yield build(file)
-            else:
-                _, index = cached_index((file,), kind, build)
-                yield FileIndex(index.tables, index.labels.tolist())
+        if len(files) == 1:
+            return map(build, files)
+        return map(part, files) if all(file.is_local for file in files) else side_by_side(part, files)
 
     identity = repr((_VERSION, kind, [(file.path, file.size, file.times) for file in files]))
     name = hashlib.sha256(identity.encode()).hexdigest()[:32] + ".index"

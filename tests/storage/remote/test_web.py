@@ -164,6 +164,18 @@ def test_near_ranges_share_a_request_and_far_ones_run_at_once(web):
     assert sorted(starts(web)) == [0, 1_000_000, 2_999_990]
 
 
+def test_files_are_indexed_side_by_side(web, tar):
+    urls = [web.put(f"{number}.tar", tar([number])) for number in range(40)]
+    meeting = threading.Barrier(4, timeout=20)
+
+    def meet():
+        meeting.wait()
+
+    web.faults += [None] * len(urls) + [meet] * 4
+    assert numbers(fl.read(urls)) == list(range(40))
+    assert not meeting.broken
+
+
 def test_an_open_file_seeks_like_a_local_one(web):
     data = os.urandom(10_000_000)
     (file,) = expand(web.put("a", data), bool)

@@ -3,7 +3,6 @@
 import io
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, islice
@@ -16,8 +15,7 @@ from feedline.storage.file import File, changed
 from feedline.storage.remote.reader import LEAST_BYTES, PIECE_BYTES, Reader
 from feedline.storage.remote.redaction import is_http
 from feedline.storage.remote.store import Entry, Store, together, wait
-
-_DOWNLOADS_AT_ONCE = 16
+from feedline.storage.remote.threads import side_by_side
 
 
 @dataclass(frozen=True)
@@ -117,5 +115,4 @@ def _steps(start: int, size: int) -> range:
 def _fill_caches(files: set[RemoteFile]) -> None:
     missing = [file for file in files if file.cache and not file.cache.holds(file.key, file.path)]
     if len(missing) > 1:
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(lambda file: file.open().close(), missing))
+        list(side_by_side(lambda file: file.open().close(), missing))
