@@ -42,10 +42,11 @@ def test_credentials_reach_the_server_and_nothing_else(read, login, web, tar, ca
 
     (file,) = expand(url, bool, storage_options=options)
     seen = [json.dumps(state_after(dataset, 1)), repr(dataset), dataset.describe(), repr(vars(file))]
-    for faults in ([403], [404], [503, 503]):
+    for status in (403, 404, 503):
         for action in (lambda: list(dataset), lambda: read(url, fl.Tar(), storage_options=options)):
-            web.faults += faults
+            web.faults += [status] * 100  # A read of many samples that fails is tried again, one sample at a time.
             seen.append(failure(action))
+            web.faults.clear()
     web.put("a.tar", b"damaged" * 200)
     seen += [failure(lambda: list(dataset)), failure(lambda: list(read(url, storage_options=options))), caplog.text]
     seen += [f"{path} {path.read_bytes()}" for path in cache_folder.rglob("*") if path.is_file()]
