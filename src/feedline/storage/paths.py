@@ -19,6 +19,7 @@ from feedline.storage.remote.redaction import public
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _SERVER = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
+_FLATTENED_URL = re.compile(r"[A-Za-z][\w+.-]+:/")
 
 
 def expand(
@@ -77,6 +78,9 @@ def _matches(choice: str, pattern: str) -> list[str]:
     if not found:
         if "://" in pattern:  # such as fsspec's chains, "zip://a::s3://b"
             raise FileNotFoundError(f"No file matches {public(choice)!r}. A URL must start with one scheme.")
+        if flattened := _FLATTENED_URL.match(choice):
+            url = public(f"{flattened[0]}/{choice[flattened.end() :]}")
+            raise FileNotFoundError(f"No file matches {url!r} on this disk. Give a URL as a str: a Path drops a slash.")
         origin = "" if choice == pattern else f" (from {pattern!r})"
         raise FileNotFoundError(f"No file matches {choice!r}{origin}. Check the path.")
     return found

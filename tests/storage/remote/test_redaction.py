@@ -2,6 +2,7 @@ import base64
 import json
 import logging
 import traceback
+from pathlib import Path
 
 import pytest
 import servers
@@ -67,6 +68,12 @@ def test_a_redirect_gets_no_token_and_its_signature_stays_private(web, tar):
 def test_a_url_that_cannot_be_used_shows_no_credentials(scheme, web):
     url = f"{scheme}://me:{SECRET}@{web.url[7:]}/a.tar?sig={SECRET}"
     assert SECRET not in failure(lambda: fl.stream(url))
+
+
+def test_a_url_in_a_path_object_shows_no_credentials(web):
+    path = Path(f"http://me:{SECRET}@{web.url[7:]}/a.tar?sig={SECRET}")
+    message = failure(lambda: fl.stream(path))
+    assert "as a str" in message and SECRET not in message
 
 
 @pytest.mark.parametrize(
