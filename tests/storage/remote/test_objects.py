@@ -44,7 +44,8 @@ def check_listing(bucket):
     for pattern in ("train", "train/", "train/*.tar", "train/{0..2}.tar"):
         assert names(bucket, pattern) == shards
     assert names(bucket, "train/**/*.tar") == names(bucket, "train", recursive=True) == [*shards, "train/deep/3.tar"]
-    assert names(bucket, "run [2]/a b.tar") == ["run [2]/a b.tar"]
+    assert names(bucket, "run [2]/a b.tar") == names(bucket, "run [2]/*.tar") == ["run [2]/a b.tar"]
+    assert names(bucket, "tr[a]in/*.tar") == shards
     for pattern in ("train/{0..3}.tar", "train/*.zip", "nowhere"):
         with pytest.raises(FileNotFoundError, match="No file matches"):
             names(bucket, pattern)
@@ -118,3 +119,18 @@ def test_on_a_slow_link_ranges_shrink_until_they_arrive(loopback):
     (file,) = expand("slow://bucket/a", bool, storage_options={"timeout": 0.1})
     with file.open(sequential=True) as source:
         assert source.read() == data
+
+
+def test_a_failed_read_names_the_whole_url(loopback):
+    class Broken(AsyncFileSystem):
+        protocol = "broken"
+
+        async def _info(self, path):
+            return {"name": path, "size": 1, "type": "file"}
+
+        async def _cat_file(self, path, start, end):
+            raise ConnectionError
+
+    register_implementation("broken", Broken, clobber=True)
+    with pytest.raises(fl.StorageError, match=r"^broken://bucket/a\.txt cannot be read"):
+        list(fl.stream("broken://bucket/a.txt", storage_options={"retries": 0}))

@@ -75,8 +75,9 @@ class RemoteFile(File):
                     raise ConnectionError(f"the server sent nothing from byte {start} on")
             return True
 
+        url = self.entry.address if is_http(self.entry.address) else self.path  # Other addresses lack the scheme.
         try:
-            unchanged = await self.store.persist(self.entry.address, attempt, lambda: start)
+            unchanged = await self.store.persist(url, attempt, lambda: start)
         except FileNotFoundError:
             raise StorageError(f"{self.path} is no longer there. Put it back, or make the dataset again.") from None
         if not unchanged:

@@ -43,9 +43,7 @@ class ObjectStore(Store):
     async def search(self, url: str, recursive: bool) -> tuple[str | None, list[Entry]]:
         """One attempt to find the files that `url` means, sorted, and their folder if it means a folder."""
         address = self.client._strip_protocol(url)
-        info = None
-        with suppress(FileNotFoundError):  # A name that exists is no pattern, whatever brackets it has.
-            info = await self._info(address)
+        info = await self._look_for(address)  # A name that exists is no pattern, whatever brackets it has.
         if info and info["type"] != "directory":
             return None, [_entry(info)]
         if info and recursive:
@@ -53,13 +51,24 @@ class ObjectStore(Store):
         elif info:
             found = await self._call("ls", address, detail=True)
         else:
-            found = (await self._call("glob", address, detail=True)).values() if glob.has_magic(address) else []
+            found = await self._glob(address) if glob.has_magic(address) else []
         entries = [_entry(item) for item in found if item["type"] != "directory" and not item["name"].endswith("/")]
         if info:
             return address.rstrip("/"), sorted(entries, key=lambda entry: entry.address.split("/"))
         # As on a local disk, a wildcard does not match a hidden name.
         visible = [entry for entry in entries if entry.address.count("/.") <= address.count("/.")]
         return None, sorted(visible, key=lambda entry: entry.address)
+
+    async def _glob(self, pattern: str) -> Any:
+        # The leading folders that exist are literal too: "run [2]/*.tar" holds no character class.
+        folder = pattern.rpartition("/")[0]
+        while glob.has_magic(folder) and ("*" in folder or not await self._look_for(folder)):
+            folder = folder.rpartition("/")[0]
+        return (await self._call("glob", glob.escape(folder) + pattern[len(folder) :], detail=True)).values()
+
+    async def _look_for(self, address: str) -> Any:
+        with suppress(FileNotFoundError):
+            return await self._info(address)
 
     async def _info(self, address: str) -> Any:
         self.client.invalidate_cache()
