@@ -84,7 +84,8 @@ class DiskCache:
     def _lock(self, name: str, timeout: float = -1) -> Any:
         """Files share 4,096 locks, since a lock's own file can never be removed safely."""
         (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        return require("filelock", "remote").FileLock(self.folder / "locks" / name[:3], timeout=timeout)
+        lock = require("filelock", "remote").FileLock(self.folder / "locks" / name[:3])
+        return lock.acquire(timeout, poll_interval=0.002 if name == "sum" else 0.05)  # That one is held briefly.
 
     def _fill(self, place: Path, path: str, size: int, download: Callable[[BinaryIO], None]) -> BinaryIO:
         draft = place.with_suffix(".part")
