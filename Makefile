@@ -26,8 +26,8 @@ bench: .venv-bench/installed
 	@.venv-bench/bin/python -m benchmarks $(ROWS) $(if $(CORPUS),--corpus "$(CORPUS)") $(ARGS)
 
 .venv-demo/installed: requirements/demo.txt
-.venv/installed: requirements/dev.txt requirements/demo.txt
-.venv-bench/installed: requirements/bench.txt
+.venv/installed: requirements/dev.txt requirements/demo.txt requirements/storage.txt
+.venv-bench/installed: requirements/bench.txt requirements/storage.txt
 
 # This file holds the interpreter's name, so naming another one starts the environment afresh.
 .PHONY: always
