@@ -76,3 +76,10 @@ def test_a_member_that_is_not_text_or_too_large_is_named(tmp_path):
         Ptar([path], SCHEMA).get_next()
     with pytest.raises(fl.StorageError, match=r"'b_0\.py' is over max_record_bytes"):
         Ptar([path], SCHEMA, max_record_bytes=8).get_next()
+
+
+def test_a_shard_with_nothing_of_the_schema_is_named(tmp_path, caplog):
+    assert list(Ptar([shard(tmp_path / "odd.tar", ["a.md"]), shard(tmp_path / "b.tar", names([0]))], SCHEMA)) == [
+        group(0)
+    ]
+    assert {"odd.tar" in message for message in caplog.messages} == {True}

@@ -75,7 +75,7 @@ def test_parquet_shards_end_with_one_schema(tmp_path):
         {"a": 1.5, "s": [{"x": None, "y": "z"}], "b": "late"},
     ]
     with pytest.raises(TypeError, match=r"t1\.parquet do not make a table"):
-        fl.write(fl.source([{"a": 1}, {"a": "1"}]), tmp_path / "t{}.parquet", shard_samples=1)
+        fl.write(fl.source([{"a": 1}, {"a": [1]}]), tmp_path / "t{}.parquet", shard_samples=1)
 
 
 def test_values_as_numpy_gives_them(tmp_path):
@@ -153,3 +153,11 @@ def test_what_would_not_come_back_is_refused(tmp_path, samples, name, complaint)
     with pytest.raises((TypeError, ValueError), match=complaint):
         fl.write(fl.source(samples), tmp_path / name)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("pair", [("a", b"a"), (0.5, True), ([{"b": "a"}], [{"b": b"a"}]), ([0.5], np.ones(1, bool))])
+@pytest.mark.parametrize("shard_samples", [1, 2])
+def test_parquet_never_changes_a_value_to_make_a_column_fit(tmp_path, pair, shard_samples):
+    rows = fl.source([{"a": value} for value in pair])
+    with pytest.raises(TypeError, match=r"'a(\.b)?' holds (bytes and text|booleans and numbers)"):
+        fl.write(rows, tmp_path / "{}.parquet", shard_samples=shard_samples, workers=0)

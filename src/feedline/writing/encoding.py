@@ -3,7 +3,8 @@
 import io
 import json
 import tarfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from feedline.stages.values import is_tensor
 
 _IMAGES = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "bmp": "BMP", "tif": "TIFF", "tiff": "TIFF"}
 _JPEG_QUALITY = 95
+_KINDS: dict[str, Any] = {"text": str, "bytes": bytes, "booleans": bool | np.bool_, "numbers": int | float | np.number}
 
 
 class Record(NamedTuple):
     content: Any
     size: int
     key: str | None = None  # which must not come twice in a shard
+    kinds: frozenset[tuple[str, str]] = frozenset()  # of the values in each field of a table
 
 
 def _plain(value: Any) -> Any:
@@ -101,7 +104,29 @@ def _unwrapped(value: Any) -> Any:
 
 def table_row(number: int, sample: Any) -> Record:
     row = _for_arrow(_as_dict(sample))
-    return Record(row, _weigh(row))
+    return Record(row, _weigh(row), kinds=frozenset(_kinds(row, "")))
+
+
+def _kinds(value: Any, field: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from _kinds(member, f"{field}.{key}" if field else key)
+    elif isinstance(value, list):
+        one_of_each = dict(zip(map(type, value), value, strict=True))
+        for member in value if one_of_each.keys() & {dict, list, np.ndarray} else one_of_each.values():
+            yield from _kinds(member, field)
+    elif isinstance(value, np.ndarray):
+        yield from _kinds(value[:1].tolist(), field)
+    elif kind := next((name for name, types in _KINDS.items() if isinstance(value, types)), None):
+        yield field, kind
+
+
+def check_kinds(kinds: Iterable[tuple[str, str]]) -> None:
+    """Arrow would quietly turn text into bytes, and booleans into floats."""
+    for field, count in Counter(field for field, _ in kinds).most_common(1):
+        if count > 1:
+            found = " and ".join(sorted(kind for name, kind in kinds if name == field))
+            raise TypeError(f"The field {field!r} holds {found}, which do not make a table. Give each field one type.")
 
 
 def _for_arrow(value: Any) -> Any:

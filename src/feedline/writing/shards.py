@@ -96,9 +96,12 @@ def _fill(
 ) -> list[str]:
     drafts, threads = [draft := new_draft(0)], min(host.default_workers(), _MOST_FINISHING)
     finishing: deque[Future[None]] = deque()
+    kinds: frozenset[tuple[str, str]] = frozenset()
     try:
         with ThreadPoolExecutor(threads, "feedline-writer") as pool:
             for record in records:
+                if not record.kinds <= kinds:
+                    encoding.check_kinds(kinds := kinds | record.kinds)
                 if draft.count and (draft.count == most_samples or draft.size + record.size > most_bytes):
                     finishing.append(pool.submit(_finish, draft))
                     if len(finishing) > threads:

@@ -1,5 +1,6 @@
 """ptar's convention: members that follow each other, one for each extension of a schema, whatever their stems."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from feedline.storage.window import Window
 
 Member = tuple[Any, str]  # content and name
 
+_log = logging.getLogger("feedline")
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -28,13 +31,14 @@ class Groups:
     holds_gil = True
 
     def scan(self, file: File, offset: int) -> Iterator[Block]:
-        width, order = len(self.schema), None
+        width, order, skipped = len(self.schema), None, False
         members: list[Member] = []
         slots, ends = np.empty(0, np.int64), np.empty(0, np.int64)
         with closing(Window(file)) as window:
             for entries in walk(window, offset, reads_data=True):
                 all_slots = self._slots(entries)
                 rows = (all_slots >= 0).nonzero()[0]
+                skipped = skipped or len(rows) < len(all_slots)
                 found, fault = self._read(window, entries, rows)
                 rows = rows[: len(found)]
                 members += found
@@ -50,6 +54,8 @@ class Groups:
                 members, slots, ends = members[whole * width :], slots[whole * width :], ends[whole * width :]
         if members:
             raise self._breach(file, members, "ends with")
+        if skipped and not order and not offset:
+            _log.warning("No member of %s has an extension of the schema %s.", file.path, list(self.schema))
 
     def _slots(self, entries: Entries) -> Any:
         """Each entry's place in the schema, or -1."""
