@@ -50,7 +50,6 @@ def test_a_saved_state_of_indexed_files(shards):
         "epoch": 0,
         "position": "8",
         "pipeline": f'["read({FILES}, 18 samples)","shuffle(seed=3)"]',
-        "rank": "",
     }
     dataset = fl.read(shards).shuffle(3).map(label)
     assert state_after(dataset.shard(1, 2, "drop").batch(2), 2) == state
@@ -63,7 +62,6 @@ def test_a_saved_state_of_a_stream(shards):
         "epoch": 0,
         "position": "[4,[6,2,[[0,3072],[1,3072]]],0]",
         "pipeline": f'["stream({FILES}, seed=0, parallel=2)","filter"]',
-        "rank": "",
     }
     dataset = fl.stream(shards, seed=0, parallel=2).map(label).filter(lambda n: n % 3).batch(2)
     assert state_after(dataset, 2) == state
@@ -97,7 +95,6 @@ def test_a_saved_state_of_lanes_that_mix_and_pack():
         "pipeline": """[["lanes(2)",{"lane":[["mix(seed=0, stop='first', by sample)","""
         f'{{"a":["range(0, 100)","[0::2]","shuffle(seed=0)",{repeat}],"b":["range(100, 200)","[0::2]",{repeat}]}}],'
         """"pack({'x': 4}, best_fit, window=6, overflow='error', max_sequences_per_bin=None)"]}]]""",
-        "rank": "",
     }
     assert state_after(fl.lanes(2, lane), 3) == state
     rows = [[57, 107, 107, 107], [102, 104, 104, 104], [103, 103, 105, 0], [108, 110, 110, 110], [81, 113, 113, 113]]

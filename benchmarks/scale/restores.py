@@ -85,7 +85,8 @@ def state_and_next_batch(index, rows):
     dataset = job.dataset()
     loader = fl.Loader(dataset, workers=0)
     if rows and job.position:
-        loader.load_state_dict(loader.state_dict() | {"position": json.dumps(job.position(rows)), "rank": ""})
+        state = {key: value for key, value in loader.state_dict().items() if key != "ranks"}
+        loader.load_state_dict(state | {"epoch": 0, "position": json.dumps(job.position(rows))})
     elif rows:
         loader.seek(rows // BATCH)
     batches = iter(loader)

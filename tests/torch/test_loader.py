@@ -75,7 +75,7 @@ def test_a_state_after_the_last_batch_stands_at_the_next_epoch(workers):
     for _ in loader:
         state = through_json(loader)
     resumed = shuffled(range(8), 2, state, **workers)
-    assert resumed.epoch == state["epoch"] == 1
+    assert resumed.epoch == 1
     assert flat(resumed) == flat(loader)
 
 
@@ -250,7 +250,7 @@ def test_other_states_are_refused():
     with pytest.raises(fl.StateError, match="length was 100 and is now 60"):
         loader.load_state_dict(DataLoader(range(100)).state_dict())
     with pytest.raises(fl.StateError, match="damaged"):
-        loader.load_state_dict({**loader.state_dict(), "place": '["list", 3'})
+        loader.load_state_dict({**loader.state_dict(), "ranks": {"0": {"place": '["list", 3'}}})
     with pytest.raises(fl.StateError, match=r"num_workers .* was 2 and is now 0"):
         DataLoader(Stream(5)).load_state_dict(DataLoader(Stream(5), num_workers=2).state_dict())
 
@@ -358,7 +358,8 @@ def test_a_dropped_iterator_closes_the_datasets_and_keeps_the_state():
 def test_another_ranks_state_serves_only_where_a_sampler_deals_the_indices():
     def as_rank_3(loader):
         next(iter(loader))
-        return {**loader.state_dict(), "rank": 3}
+        state = loader.state_dict()
+        return {**state, "ranks": {"3": state["ranks"]["0"]}}
 
     other, ours = (DataLoader(range(12), sampler=data.DistributedSampler(range(12), 4, rank)) for rank in (3, 0))
     ours.load_state_dict(as_rank_3(other))

@@ -5,34 +5,39 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from feedline.errors import StateError
-from feedline.runtime.plan import EVERY_RANK, Point, encode, parse_state
+from feedline.runtime.plan import ALL_RANKS, Point, make_state, parse_state
 from feedline.stages.lanes import ENDED
+
+DROP_IN = "feedline.torch"  # the key that holds the version of that loader's states
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """One state, which any rank can load, from every rank's `state_dict()` at the same step."""
     given = list(states)
-    points = [parse_state(state) for state in given]
     if not given:
         raise StateError("merge_states needs the state of every rank, and was given none.")
-    first, epoch = dict(given[0]), min(point.epoch for point in points)
-    if any(state["pipeline"] != first["pipeline"] for state in given):
+    if all(isinstance(state, Mapping) and DROP_IN in state for state in given):
+        return {**given[0], "ranks": {rank: own for state in given for rank, own in state["ranks"].items()}}
+    parsed = [parse_state(state) for state in given]
+    pipeline = given[0]["pipeline"]
+    if any(state["pipeline"] != pipeline for state in given):
         raise StateError("These states are from different pipelines. Merge those of one job's ranks.")
-    if all(state["rank"] in ("", EVERY_RANK) for state in given):
-        if any(point != points[0] for point in points):
-            raise StateError("These states should be alike, and are not. Take every rank's at the same step.")
-        return first
-    by_rank = {state["rank"]: point for state, point in zip(given, points, strict=True)}
-    size = first["rank"].rpartition("/")[2] or "0"
-    expected = [f"{rank}/{size}" for rank in range(int(size))]
-    if len(by_rank) < len(given) or ("," not in first["rank"] and by_rank.keys() != set(expected)):
-        odd = sorted(by_rank.keys() ^ set(expected)) or "one rank twice"
-        raise StateError(f"merge_states needs one state from each of {size} ranks; these differ by {odd}.")
-    last = json.loads(first["pipeline"])[-1]
-    if isinstance(last, list) and last[0].startswith("lanes(") and "," not in first["rank"]:
-        position = _merge_lanes([by_rank[rank] for rank in expected], epoch)
-        return {**first, "epoch": epoch, "position": encode(position), "rank": ""}
-    return {**first, "epoch": epoch, "position": encode(by_rank), "rank": EVERY_RANK}
+    # Ranks that read the same data, as under tensor parallelism, have the same name.
+    points = {rank: point for each in parsed for rank, point in each.items()}
+    if any(points[rank] != point for each in parsed for rank, point in each.items()):
+        raise StateError("These states should be alike, and are not. Take every rank's at the same step.")
+    first = next(iter(points))
+    if "," in first:  # sharded more than once
+        return make_state(pipeline, dict(sorted(points.items())))
+    size = int(first.rpartition("/")[2] or 0)
+    expected = [f"{rank}/{size}" for rank in range(size)] or [ALL_RANKS]
+    if odd := sorted(points.keys() ^ set(expected)):
+        raise StateError(f"merge_states needs one state from each of {size} ranks; these differ by {odd[:8]}.")
+    last = json.loads(pipeline)[-1]
+    if size and isinstance(last, list) and last[0].startswith("lanes("):
+        epoch = min(point.epoch for point in points.values())
+        return make_state(pipeline, {ALL_RANKS: Point(epoch, _merge_lanes([points[rank] for rank in expected], epoch))})
+    return make_state(pipeline, {rank: points[rank] for rank in expected})
 
 
 def _merge_lanes(points: list[Point], epoch: int) -> Any:

@@ -19,9 +19,8 @@ from feedline.stages.shard import Shard
 from feedline.stages.stage import Stage, chain
 
 VERSION = 1
-EVERY_RANK = "each"  # as a state's rank: the position holds each rank's own
+ALL_RANKS = ""
 _MOST_LISTED = 4
-_KEYS = {"version": int, "epoch": int, "position": str, "pipeline": str, "rank": str}
 encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -55,36 +54,25 @@ class Plan:
         return Point(point.epoch + 1, {"after": point.position} if own_state and point.begun else None)
 
     def dump(self, point: Point) -> dict[str, Any]:
-        """Flat, with text for the parts that vary, so that checkpoint libraries see the same keys at every step."""
-        epoch, position = point
-        return {
-            "version": VERSION,
-            "epoch": epoch,
-            "position": str(position) if type(position) is int else encode(position),
-            "pipeline": self.fingerprint,
-            "rank": self.rank,
-        }
+        return make_state(self.fingerprint, {self.rank: point})
 
     def load(self, state: Mapping[str, Any]) -> Point:
-        point = parse_state(state)
+        points = parse_state(state)
         _compare(json.loads(state["pipeline"]), json.loads(self.fingerprint))
-        point = self._own_point(state["rank"], point)
+        point = self._own_point(points)
         index = point.position if isinstance(point.position, int) else 0
         if point.epoch < 0 or not 0 <= index <= (index if self.last_index is None else self.last_index):
             raise StateError("The state is damaged (a place outside the data). Load an earlier checkpoint.")
         return point
 
-    def _own_point(self, saved: str, point: Point) -> Point:
-        if saved == self.rank or (saved == "" and self.any_world_size):
-            return point
-        if saved == EVERY_RANK:
-            points = {rank: Point(*pair) for rank, pair in point.position.items()}
-            first = next(iter(points.values()))
-            if self.rank in points or (self.any_world_size and all(other == first for other in points.values())):
-                return points.get(self.rank, first)
-            then = f"{len(points)} ranks"
-        else:
-            then = _ranks(saved)
+    def _own_point(self, points: dict[str, Point]) -> Point:
+        if self.rank in points:
+            return points[self.rank]
+        (saved, first), *others = points.items()
+        is_whole = saved == ALL_RANKS or saved.endswith(f"/{len(points)}")
+        if self.any_world_size and is_whole and all(other == first for _, other in others):
+            return first
+        then = f"{len(points)} ranks" if others else _ranks(saved)
         raise StateError(
             f"The state belongs to {then}, and this loader to {_ranks(self.rank)}. Give each rank its own state, or "
             'what fl.merge_states makes of all. The world size cannot change under remainder="uneven" at an epoch\'s '
@@ -96,17 +84,38 @@ def _ranks(tag: str) -> str:
     return f"rank {tag.replace('/', ' of ')}" if tag else "all ranks"
 
 
-def parse_state(state: Mapping[str, Any]) -> Point:
+def make_state(pipeline: str, points: Mapping[str, Point]) -> dict[str, Any]:
+    """What varies is text, so that checkpoint libraries see the same keys at every step.
+
+    They keep one copy of a key that ranks share, so what is one rank's alone stands under that rank's name.
+    """
+    places = {
+        rank: {"epoch": epoch, "position": str(position) if type(position) is int else encode(position)}
+        for rank, (epoch, position) in points.items()
+    }
+    return {"version": VERSION, "pipeline": pipeline, **(places.get(ALL_RANKS) or {"ranks": places})}
+
+
+def parse_state(state: Mapping[str, Any]) -> dict[str, Point]:
+    """By rank."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise StateError(f"The state has format {version}; this feedline reads {VERSION}. Upgrade feedline.")
-    if version != VERSION or not all(isinstance(state.get(key), kind) for key, kind in _KEYS.items()):
-        raise StateError(f"This is not a state from fl.Loader.state_dict(), which has the keys {list(_KEYS)}.")
+    places = state.get("ranks", {ALL_RANKS: state}) if version == VERSION else None
+    if not (isinstance(places, Mapping) and places and all(map(_is_place, places, places.values()))):
+        raise StateError("This is not a state from fl.Loader.state_dict(), or some of its keys are missing.")
     try:
         json.loads(state["pipeline"])
-        return Point(state["epoch"], json.loads(state["position"]))
-    except (ValueError, RecursionError) as error:
+        return {rank: Point(place["epoch"], json.loads(place["position"])) for rank, place in places.items()}
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(f"The state is damaged ({error}). Load an earlier checkpoint.") from None
+
+
+def _is_place(rank: Any, place: Any) -> bool:
+    match rank, place:
+        case str(), {"epoch": int(), "position": str()}:
+            return True
+    return False
 
 
 def _fingerprint(stage: Stage, fixed: bool = False, reread: bool = False) -> list[Any]:

@@ -5,7 +5,7 @@ import pickle
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe, graph_s
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.errors import StateError
+from feedline.integrations.distributed import cpu_group, data_parallel
 from feedline.order.seeds import digest
 from feedline.runtime.arena import Arena
 from feedline.runtime.pinned import SPARE_BYTES
@@ -56,10 +57,6 @@ class Epoch:
         return Position(self.number, self.history, *seeds, workers, self.is_abandoned, bookmark, self.batches.copies())
 
 
-def rank_and_world() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-
-
 def begin(loader: Any, last: Epoch | None, crew: Crew | None) -> Epoch:
     """`crew` holds persistent workers, which keep their seeds."""
     order = _order(loader)
@@ -90,10 +87,10 @@ def resume(loader: Any, saved: Saved) -> Epoch:
     assert position
     copies, base_seed, bookmark = position.copies, position.base_seed, position.bookmark
     if order and bookmark:
-        is_foreign = saved.rank != rank_and_world()[0]
+        is_foreign = saved.rank != data_parallel()[0]
         order.resume(for_another_rank(bookmark) if is_foreign else bookmark, position.history)
         if is_foreign or position.workers != loader.num_workers:  # new draws, not those of the epoch's start again
-            base_seed = digest(base_seed, bookmark.drawn, rank_and_world()[0]) >> 2
+            base_seed = digest(base_seed, bookmark.drawn, data_parallel()[0]) >> 2
             copies = _spread(copies, max(loader.num_workers, 1))
     if position.is_abandoned:
         copies = replace(copies, marks=[replace(mark, ended=True) for mark in copies.marks])
@@ -109,14 +106,14 @@ def resume(loader: Any, saved: Saved) -> Epoch:
 
 def check_rank(loader: Any, saved: Saved) -> None:
     """Trainers often save rank 0's state alone. That serves the others if a sampler deals out the indices."""
-    rank, position = rank_and_world()[0], saved.position
+    rank, position = data_parallel()[0], saved.position
     if rank == saved.rank or position is None:
         return
     is_dealt = position.bookmark and any(hasattr(part, "set_epoch") for part in parts_of(loader._index_sampler))
     if not is_dealt or any(mark.snapshot.own for mark in position.copies.marks):
         raise StateError(
             f"The state is rank {saved.rank}'s, and this is rank {rank}. Each rank must load its own: "
-            "save each under a key or a file name that holds the rank."
+            "save what feedline.torch.gather_state(loader) gives. Under Lightning, add feedline's callback."
         )
 
 
@@ -145,15 +142,10 @@ def _pipe_seed(loader: Any) -> int | None:
     if not isinstance(loader.dataset, IterDataPipe):
         return None
     seed = torch.tensor(draw_seed(loader.generator))
-    if rank_and_world()[1] > 1:
-        dist.broadcast(seed, 0, group=cpu_group(dist.group.WORLD))
+    if data_parallel()[1] > 1:
+        dist.broadcast(seed, 0, group=cpu_group())
     seed_pipes(loader.dataset, int(seed))
     return int(seed)
-
-
-@cache
-def cpu_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo")
 
 
 def _unchanged(samples: Any) -> Any:
@@ -165,7 +157,7 @@ def _pass(
 ) -> InlinePass | WorkersPass:
     is_batched, is_planned = loader.batch_sampler is not None, bool(order and order.is_planned)
     job = Job(loader.dataset, loader.collate_fn, is_batched, loader.batch_size, loader.drop_last, is_planned)
-    rank, world_size = rank_and_world()
+    rank, world_size = data_parallel()
     arena, pin = Arena(SPARE_BYTES), _pinner(loader)
     if not loader.num_workers:
         if isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):

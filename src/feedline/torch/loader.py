@@ -11,6 +11,7 @@ from torch.utils import data as stock
 
 from feedline.arguments import one_of, whole_number
 from feedline.errors import without_our_frames
+from feedline.integrations.distributed import data_parallel
 from feedline.stages.generators import set_torch_state, torch_state
 from feedline.stages.iterate import is_stateful
 from feedline.torch import epochs, state
@@ -133,17 +134,17 @@ class DataLoader(stock.DataLoader[T]):
         generators = [torch_state(generator) for generator in _generators(self)]
         position = self.__last.position() if self.__last else None
         initial = [] if position else [_initial_state(keeper) for keeper in _keepers(self)]
-        rank = epochs.rank_and_world()[0]
+        rank = data_parallel()[0]
         return state.dump(state.Saved(self.__epoch(), rank, self.__facts, generators, position, initial))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next pass goes on from the state, or is the next epoch if nothing is left there."""
-        saved = state.load(state_dict, _facts(self))
+        saved = state.load(state_dict, _facts(self), data_parallel()[0])
         epochs.check_rank(self, saved)
         for generator, bits in zip(_generators(self), saved.generators, strict=True):
             set_torch_state(generator, bits)
         for keeper, initial in zip(_keepers(self), saved.initial, strict=False):
-            for own in initial if saved.rank == epochs.rank_and_world()[0] else ():
+            for own in initial if saved.rank == data_parallel()[0] else ():
                 keeper.load_state_dict(copy.deepcopy(own))
         # Some subclasses make one iterator, in their constructor, and keep it for ever.
         if type(self).__iter__ is not DataLoader.__iter__ and (live := self.__live()):

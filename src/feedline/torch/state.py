@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from feedline.errors import StateError
+from feedline.runtime.merging import DROP_IN
 from feedline.stages.generators import GlobalGenerators
 from feedline.stages.snapshots import freeze, thaw
 from feedline.torch.fetching import Copies, Mark, Snapshot
@@ -60,13 +61,9 @@ def dump(saved: Saved) -> dict[str, Any]:
         return ["object", len(objects) - 1]
 
     place = json.dumps(freeze([saved.facts, saved.generators, saved.position, saved.initial], special=special))
-    return {
-        "feedline.torch": VERSION,
-        "epoch": saved.epoch,
-        "rank": saved.rank,
-        "place": place,
-        "objects": tuple(objects),
-    }
+    # Under the rank's name, since checkpoint libraries keep one copy of a key that ranks share.
+    own = {"epoch": saved.epoch, "place": place, "objects": tuple(objects)}
+    return {DROP_IN: VERSION, "ranks": {str(saved.rank): own}}
 
 
 def _comes_back_alike(value: Any) -> bool:
@@ -77,17 +74,20 @@ def _comes_back_alike(value: Any) -> bool:
     return type(value) in (dict, list, tuple, set, bytes)
 
 
-def load(state: Mapping[str, Any], facts: dict[str, Any]) -> Saved:
+def load(state: Mapping[str, Any], facts: dict[str, Any], rank: int) -> Saved:
+    """This rank's part, or else the first."""
     if not isinstance(state, Mapping):
         raise StateError(f"A DataLoader's state is a dict, not a {type(state).__name__}.")
     if "_num_yielded" in state or "_snapshot" in state:
         raise StateError("This state was saved by torchdata, whose format feedline cannot read. Start without it.")
-    if state.get("feedline.torch") != VERSION:
+    if state.get(DROP_IN) != VERSION:
         raise StateError(f"This is not a state of format {VERSION} from feedline.torch.DataLoader.state_dict().")
     kinds: dict[str, Any] = {name: lambda members, kind=kind: kind(*members) for name, kind in _RECORDS.items()}
-    kinds["object"] = lambda members: state["objects"][members[0]]
+    kinds["object"] = lambda members: own["objects"][members[0]]
     try:
-        saved = Saved(state["epoch"], state["rank"], *thaw(json.loads(state["place"]), kinds=kinds))
+        name = str(rank) if str(rank) in state["ranks"] else min(state["ranks"])
+        own = state["ranks"][name]
+        saved = Saved(own["epoch"], int(name), *thaw(json.loads(own["place"]), kinds=kinds))
         changes = [
             f"{name} was {was} and is now {facts[name]}" for name, was in saved.facts.items() if was != facts[name]
         ]

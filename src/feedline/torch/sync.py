@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from feedline.integrations.distributed import cpu_group, data_parallel
 from feedline.loader import Loader
-from feedline.torch.epochs import cpu_group, rank_and_world
 from feedline.torch.loader import DataLoader
 from feedline.torch.reader import END
 
@@ -26,10 +26,10 @@ def full_sync(loader: Iterable[T], group: Any = None) -> Iterator[T]:
     >>> for batch in full_sync(loader):
     ...     train_step(batch)
     """
-    if rank_and_world()[1] == 1:
+    if data_parallel()[1] == 1:
         yield from loader
         return
-    group = group or cpu_group(dist.group.WORLD)
+    group = group or cpu_group()
     batches, steps = iter(loader), 0
     while True:
         batch = next(batches, END)
