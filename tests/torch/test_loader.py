@@ -250,7 +250,7 @@ def test_other_states_are_refused():
     with pytest.raises(fl.StateError, match="length was 100 and is now 60"):
         loader.load_state_dict(DataLoader(range(100)).state_dict())
     with pytest.raises(fl.StateError, match="damaged"):
-        loader.load_state_dict({**loader.state_dict(), "ranks": {"0": {"place": '["list", 3'}}})
+        loader.load_state_dict({**loader.state_dict(), "ranks": {"0": {"epoch": 0, "place": '["list", 3'}}})
     with pytest.raises(fl.StateError, match=r"num_workers .* was 2 and is now 0"):
         DataLoader(Stream(5)).load_state_dict(DataLoader(Stream(5), num_workers=2).state_dict())
 
