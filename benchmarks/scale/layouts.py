@@ -25,7 +25,7 @@ class Counted:
 
 
 def is_kept(number):
-    return number % 10 != 0
+    return number % 11 != 0
 
 
 def endless(source):
