@@ -11,10 +11,9 @@ from feedline.arguments import byte_count, one_of, whole_number
 from feedline.dataset import Dataset, require_dataset
 from feedline.errors import without_our_frames
 from feedline.order.seeds import Scope
-from feedline.runtime import host
-from feedline.runtime.engine import Engine, Method, Settings
+from feedline.runtime.engine import Engine, Method, Settings, default_workers
 from feedline.runtime.feed import Feed, make_feed
-from feedline.runtime.output import Output, converter
+from feedline.runtime.output import Output, check_output, route_for
 from feedline.runtime.plan import Point, plan_for
 
 T = TypeVar("T")
@@ -73,10 +72,11 @@ class Loader(Generic[T]):
 
     Args:
         workers: How many threads or processes. 0 runs everything in the calling thread.
-        method: "thread" or "process"; "auto" measures each run of stages and chooses.
+        method: "thread", "process", or "ray" for a Ray cluster; "auto" measures each run of stages and chooses
+            between the first two.
         memory_limit: For batches under way and waiting. Those that you hold do not count.
-        output: "torch" turns arrays into tensors over the same memory.
-        device: Where tensors go, with output="torch".
+        output: "torch" turns arrays into tensors over the same memory; "jax" turns them into JAX arrays.
+        device: Where they go, two batches ahead. For JAX a device, a sharding, or a tree of those like the batch.
         timeout: Seconds without progress before a TimeoutError; None waits for ever.
         worker_init: Called in each worker, with its number, before its first task.
     """
@@ -94,17 +94,15 @@ class Loader(Generic[T]):
     ) -> None:
         one_of("method", method, get_args(Method))
         one_of("output", output, get_args(Output))
-        if device is not None and output == "numpy":
-            raise ValueError('NumPy arrays have no device: add output="torch".')
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
         if worker_init is not None and not callable(worker_init):
             raise TypeError(f"worker_init must be a function of the worker's number, not {worker_init!r}.")
-        converter(output, None)  # a missing extra is reported now
         self.dataset = require_dataset(dataset)
+        check_output(output, device, dataset.stage)
         self._plan = plan_for(dataset.stage)
         self._settings = Settings(
-            host.default_workers() if workers == "auto" else whole_number("workers", workers, 0),
+            default_workers(method) if workers == "auto" else whole_number("workers", workers, 0),
             method,
             byte_count("memory_limit", memory_limit),
             timeout and min(timeout, 1e8),  # the most that locks will wait, even on Windows
@@ -199,8 +197,8 @@ class Loader(Generic[T]):
             self._finalizer, self._running = weakref.finalize(self, running.close), running
         if self._running.feed is None:
             self._put_down(point := self._hand.point())
-            convert = converter(self._output, self._device)
-            self._running.feed = make_feed(self._plan, self._running.engine, point, convert)
+            route = route_for(self._output, self._device)
+            self._running.feed = make_feed(self._plan, self._running.engine, point, route)
         return self._running.feed
 
     def _put_down(self, point: Point) -> None:

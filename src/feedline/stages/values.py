@@ -169,6 +169,8 @@ def estimate_bytes(value: Any, depth: int = 6) -> int:
         return len(value) + _OBJECT_BYTES
     if kind is int or kind is float or depth == 0:
         return _OBJECT_BYTES
+    if kind is not dict and getattr(value, "is_sparse", None) is True:  # torch raises if asked for its nbytes
+        return int(value._values().nbytes + value._indices().nbytes)
     if kind is not dict and isinstance(size := getattr(value, "nbytes", None), int):
         return size + _OBJECT_BYTES
     if kind is dict or isinstance(value, list) or is_structure(value):
