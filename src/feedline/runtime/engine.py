@@ -2,25 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, TypeAlias
 
+from feedline.extras import require
 from feedline.runtime import host
 from feedline.runtime.arena import Arena, widen_heap
+from feedline.runtime.cluster import Cluster, ClusterPool
 from feedline.runtime.handover import Handover
-from feedline.runtime.pace import Pace
+from feedline.runtime.pace import SECONDS_AWAY, Pace
 from feedline.runtime.processes import ProcessPool
 from feedline.runtime.tasks import Pool, Task
 from feedline.runtime.threads import ThreadPool
 from feedline.stages.chunks import Chunk, Op
 from feedline.stages.map import Call
 
-Method: TypeAlias = Literal["auto", "thread", "process"]
+Method: TypeAlias = Literal["auto", "thread", "process", "ray"]
 
 _LARGEST_TASK = 8 << 20
 _SLOWER_THAN_A_START = 0.1  # seconds
 _LONG_JOB = 1.0
 _MOST_WAITING = 64
+_AS_THE_CLUSTER = -1  # workers, to be counted once it is joined
+
+
+def default_workers(method: Method) -> int:
+    return _AS_THE_CLUSTER if method == "ray" else host.default_workers()
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,20 @@ class Settings:
     memory_limit: int = 2 * 10**9
     timeout: float | None = None
     worker_init: Callable[[int], object] | None = None
+
+    def __post_init__(self) -> None:
+        if self.method == "ray":
+            require("ray", "ray")
+
+    @property
+    def task_seconds(self) -> float:
+        """A task on Ray costs the loader a millisecond or two, and one loader serves all the workers."""
+        return max(0.1, 0.004 * self.workers) if self.method == "ray" else SECONDS_AWAY
+
+    @property
+    def unmeasured_tasks(self) -> int:
+        """How many may be under way before their size is known. A cluster could fill any memory with one each."""
+        return 1 if self.method == "ray" else self.workers
 
     @property
     def task_bytes(self) -> int:
@@ -47,13 +69,16 @@ class _Init(Call):
 
 
 class Engine:
-    """Starts nothing until it is needed."""
+    """Starts no worker until it is needed."""
 
     def __init__(self, settings: Settings, ops: Sequence[Op] = ()) -> None:
         widen_heap()
+        self._cluster = Cluster() if settings.method == "ray" and settings.workers else None
+        if self._cluster and settings.workers == _AS_THE_CLUSTER:
+            settings = replace(settings, workers=self._cluster.share())
         self.settings, self._ops = settings, ops
         self.arena = Arena(settings.memory_limit // 4)
-        self.paces: defaultdict[object, Pace] = defaultdict(Pace)
+        self.paces: defaultdict[object, Pace] = defaultdict(partial(Pace, settings.task_seconds))
         self._pools: dict[str, Pool] = {}
         self._closed = False
 
@@ -93,6 +118,8 @@ class Engine:
         self._closed = True
         while self._pools:
             self._pools.popitem()[1].close()
+        if self._cluster:
+            self._cluster.release()
         self.paces.clear()
         self.arena.close()
 
@@ -117,9 +144,10 @@ class Engine:
 
     def _start(self, kind: str) -> Pool:
         settings = self.settings
-        if kind == "process":
+        if kind in ("process", "ray"):
             heartbeat = settings.timeout and settings.timeout / 4
             init = _Init(settings.worker_init, self._ops) if settings.worker_init else None
-            return ProcessPool(settings.workers, init, heartbeat, settings.memory_limit // 4)
+            arguments = settings.workers, init, heartbeat, settings.memory_limit // 4
+            return ClusterPool(self._cluster, self.arena, *arguments) if self._cluster else ProcessPool(*arguments)
         size = _MOST_WAITING if kind == "waiter" else settings.workers
         return ThreadPool(size, self.arena, settings.worker_init if kind == "thread" else None)

@@ -8,7 +8,7 @@ from feedline.stages.values import new_bytes
 _MEMORY = 0.7  # the share of past measurements that each new one leaves
 _TASK_OVERHEAD = 40e-6
 _SECONDS_HERE = 0.004
-_SECONDS_AWAY = 0.008
+SECONDS_AWAY = 0.008
 _SECONDS_BEFORE_SENDING = 0.01
 # What the loader's own process pays to have work done elsewhere.
 _PER_RESULT = 8e-6
@@ -20,6 +20,7 @@ _PER_INPUT_ON_THREADS = 20e-6
 
 @dataclass
 class Pace:
+    seconds_away: float = SECONDS_AWAY  # how long a task in a pool should take
     count: int = 1  # elements in the next task
     must_stay: bool = False  # its functions or its data cannot pass between processes
     draws_globally: bool | None = None  # from the training loop's generators, if it ran in this process
@@ -47,6 +48,6 @@ class Pace:
             self.worth_processes = self._seconds > 2 * margin * trip
             self.worth_threads = self._seconds > margin * self._inputs * _PER_INPUT_ON_THREADS
         cost = self.bytes_each if away or self.worth_processes else new_bytes(self.bytes_each, self.seconds_each)
-        ideal = min((_SECONDS_AWAY if away else _SECONDS_HERE) / self.seconds_each, most_bytes / cost)
+        ideal = min((self.seconds_away if away else _SECONDS_HERE) / self.seconds_each, most_bytes / cost)
         # Powers of two, so that tasks ask for the same few sizes of memory.
         self.count = 1 << (int(max(1, min(ideal, 4 * self.count))).bit_length() - 1)

@@ -24,6 +24,7 @@ from feedline.runtime.likeness import likeness
 from feedline.runtime.tensors import reduce_tensor
 from feedline.stages.chunks import Op
 from feedline.stages.values import is_tensor
+from feedline.storage.file import File
 
 BufferCallback = Callable[[pickle.PickleBuffer], bool]
 
@@ -107,10 +108,12 @@ class _MessagePickler(_Pickler):
 
 
 class _DefinitionPickler(_Pickler):
+    checks_files = False  # on another machine, the same path may lead to another file
+
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, Op) or _is_local_class(thing):
             self.mentioned[_number(thing)] = thing
-        if type(thing) in (np.ndarray, np.memmap) and (reopening := _as_view_of_file(thing)):
+        if type(thing) in (np.ndarray, np.memmap) and (reopening := _as_view_of_file(thing, self.checks_files)):
             return reopening
         return super().reducer_override(thing)
 
@@ -118,6 +121,17 @@ class _DefinitionPickler(_Pickler):
 class _ByNamePickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         return reduce_tensor(thing) if is_tensor(thing) else NotImplemented
+
+
+def set_aside(large: list[NDArray[np.uint8]], smallest: int) -> BufferCallback:
+    """Leaves buffers of `smallest` bytes or more out of a pickle, and appends them to `large`."""
+
+    def travels_inline(buffer: pickle.PickleBuffer) -> bool:
+        if not (inline := buffer.raw().nbytes < smallest):
+            large.append(np.frombuffer(buffer.raw(), np.uint8))
+        return inline
+
+    return travels_inline
 
 
 def dump_by_name(reply: Any, on_buffer: BufferCallback | None = None) -> bytes:
@@ -140,9 +154,12 @@ def dump_reply(reply: Any, on_buffer: BufferCallback | None = None) -> bytes:
     return pickler.out.getvalue()
 
 
-def dump_definition(thing: Any, on_buffer: BufferCallback | None) -> tuple[bytes, dict[int, Any]]:
+def dump_definition(
+    thing: Any, on_buffer: BufferCallback | None, checks_files: bool = False
+) -> tuple[bytes, dict[int, Any]]:
     """The pickle, and by their numbers the ops and classes that it defines."""
     pickler = _DefinitionPickler(on_buffer)
+    pickler.checks_files = checks_files
     pickler.dump(thing)
     pickler.dump(dict(pickler.mentioned))  # the same pickler, so these are only references
     return pickler.out.getvalue(), pickler.mentioned
@@ -202,7 +219,7 @@ def _numpy_generator() -> Any:
     return np.random.rand.__self__  # type: ignore[attr-defined]
 
 
-def _as_view_of_file(array: NDArray[Any]) -> tuple[Any, ...] | None:
+def _as_view_of_file(array: NDArray[Any], checked: bool) -> tuple[Any, ...] | None:
     """A memory-mapped array is mapped again by the worker, never read whole."""
     root = array
     while isinstance(root.base, np.ndarray):
@@ -212,8 +229,11 @@ def _as_view_of_file(array: NDArray[Any]) -> tuple[Any, ...] | None:
     if not root.filename or not os.path.exists(root.filename):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    return _view_of_file, (root.filename, array.shape, array.dtype, offset, array.strides)
+    file = File.at(root.filename) if checked else None
+    return _view_of_file, (root.filename, file, array.shape, array.dtype, offset, array.strides)
 
 
-def _view_of_file(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+def _view_of_file(path: str, file: File | None, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+    if file:
+        file.check_unchanged()
     return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)

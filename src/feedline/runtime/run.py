@@ -145,7 +145,7 @@ class Run:
         if flights[-1].task is None or len(flights) >= _TASKS_PER_WORKER * self._settings.workers:
             return False
         if not pace.bytes_each:  # not measured yet
-            return len(flights) < self._settings.workers
+            return len(flights) < self._settings.unmeasured_tasks
         return self._reserved + pace.bytes_each * pace.count <= self._settings.memory_limit // 2
 
     def _launch(self, piece: Piece, pace: Pace) -> _Flight:
