@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from feedline.arguments import whole_number
 from feedline.dataset import IterDataset, MapDataset
 from feedline.formats import resolve
+from feedline.formats.hugging_face import as_iterable, as_source
 from feedline.order.seeds import Seed, digest
 from feedline.stages.iterate import Iterate, NodeSource
 from feedline.stages.sources import Range, Read, source_of
@@ -21,10 +22,12 @@ T = TypeVar("T")
 def source(data: Any) -> MapDataset[Any]:
     """Anything with `len` and `[]`. An array, or a dict or tuple of arrays, is read by columns.
 
+    A Hugging Face `Dataset` is read by Arrow batches.
+
     >>> fl.source({"x": np.arange(3), "name": ["a", "b", "c"]})[1]
     {'x': np.int64(1), 'name': 'b'}
     """
-    return data if isinstance(data, MapDataset) else MapDataset(source_of(data))
+    return data if isinstance(data, MapDataset) else MapDataset(source_of(as_source(data)))
 
 
 def range(*arguments: int) -> MapDataset[int]:
@@ -40,6 +43,7 @@ def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]
     """An iterable, or a function that returns one for each epoch.
 
     A resume uses its `state_dict` and `load_state_dict`, or those of its iterator; without them it replays.
+    A Hugging Face `IterableDataset` is also told each epoch.
 
     >>> list(fl.iterate(lambda: iter("ab")))
     ['a', 'b']
@@ -47,7 +51,7 @@ def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]
     if not (isinstance(iterable, Iterable) or callable(iterable) or hasattr(iterable, "__getitem__")):
         raise TypeError(f"fl.iterate needs an iterable or a generator function, not a {type(iterable).__name__}.")
     is_node = hasattr(iterable, "reset") and hasattr(iterable, "get_state")
-    return IterDataset(Iterate(NodeSource(iterable) if is_node else iterable))
+    return IterDataset(Iterate(NodeSource(iterable) if is_node else as_iterable(iterable)))
 
 
 def read(

@@ -147,14 +147,16 @@ class Iterate(Stage):
         elif history.opened and isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__):
             raise ValueError(_SPENT)
         history.opened, history.ended = True, None
+        if is_told_epoch := hasattr(source, "iterate_epoch"):  # so it has no need to see the last one end
+            source = source.iterate_epoch(context.scope.epoch)
         iterator = iter(source if isinstance(source, Iterable) or not callable(source) else source())
-        keeper = next(filter(is_stateful, (source, iterator)), None)
-        history.has_state = keeper is not None
+        keeper = next(filter(is_stateful, (self.source, iterator)), None)
+        history.has_state = keeper is not None and not is_told_epoch
         if state is None and count:
             self._replay(iterator, count, context)
         elif state is not None and keeper is None:
             raise StateError("The state was saved from a source with state_dict(), and this source has none.")
-        elif state is not None and keeper is not source:
+        elif state is not None and keeper is not self.source:
             iterator.load_state_dict(thaw(state))
         return iterator, keeper
 

@@ -130,7 +130,8 @@ def source_of(data: Any) -> Stage:
         )
     many = getattr(data, "__getitems__", None)
     by_place = getattr(data, "iloc", data)  # pandas looks up labels under []
-    return Source(len(data), _Fetch("source", by_place, many and (lambda indices: many(indices.tolist()))))
+    read_many = many and (lambda indices: many(indices.tolist()))
+    return Source(len(data), _Fetch("source", by_place, read_many, getattr(data, "runs_on_threads", 0) is not True))
 
 
 def _as_columns(data: Any) -> Values | None:

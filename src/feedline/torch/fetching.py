@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset, IterDataPipe, default_collate, graph_settings
 
 from feedline.errors import StateError, without_our_frames
+from feedline.formats.hugging_face import as_iterable
 from feedline.stages.chunks import Allocate
 from feedline.stages.generators import GlobalGenerators
 from feedline.torch.collate import quicker
@@ -88,7 +89,7 @@ class Fetcher:
     def __init__(self, job: Job, allocate: Allocate) -> None:
         self.job, self._allocate = job, allocate
         self._collate = quicker(job.collate_fn, allocate)
-        self.reader = Reader(job.dataset, job.batch_size, job.drop_last)
+        self.reader = Reader(as_iterable(job.dataset), job.batch_size, job.drop_last)
         self._whole_batch: Any = None
 
     def begin(self, carried: list[Any] | None = None) -> None:
