@@ -106,7 +106,7 @@ class _Fit:
             "places": [tuple(each.place(is_over)) for each in self.loaders],
             "generators": freeze(list(vars(GlobalGenerators.save()).values())) if draws else None,
         }
-        ranks = [own] * data_parallel()[1]
+        ranks = [own] * min(loop.trainer.world_size, data_parallel()[1])  # a Trainer may run alone in a larger job
         if len(ranks) > 1:
             dist.all_gather_object(ranks, own, cpu_group())
         return {
@@ -134,7 +134,7 @@ class _Fit:
         else:
             if consumed := getattr(loop._combined_loader._iterator, "_consumed", None):
                 consumed[:] = [now or then for now, then in zip(consumed, saved["consumed"] or consumed, strict=True)]
-            _restore_generators(saved["ranks"])  # again: a batch that was read ahead has drawn twice
+            _restore_generators(loop.trainer, saved["ranks"])  # again: a batch that was read ahead has drawn twice
 
     def _track(self, loader: Any) -> Tracked:
         if known := [each for each in self.loaders if each.loader is loader]:
@@ -157,7 +157,7 @@ class _Fit:
             )
         for number, loader in enumerate(self.loaders[: len(saved["lengths"])]):
             try:
-                loader.restore(_own_place([Place(*rank["places"][number]) for rank in ranks]), is_over)
+                loader.restore(_own_place(trainer, [Place(*rank["places"][number]) for rank in ranks]), is_over)
             except StateError:
                 if not is_reload_due:  # else the new epoch may well have other data
                     raise
@@ -166,7 +166,7 @@ class _Fit:
                 f"An epoch had {saved['lengths']} batches and now has {self._lengths()}, so Lightning's count of them "
                 "would end this one at the wrong place. Keep the global batch size, or resume from an epoch's end."
             )
-        _restore_generators(ranks)
+        _restore_generators(trainer, ranks)
 
 
 def _length(loader: Any) -> int | None:
@@ -176,16 +176,14 @@ def _length(loader: Any) -> int | None:
         return None
 
 
-def _own_place(places: list[Place]) -> Place:
-    rank, world_size = data_parallel()
-    if len(places) == world_size:
-        return places[rank]
+def _own_place(trainer: Any, places: list[Place]) -> Place:
+    if len(places) == trainer.world_size:
+        return places[int(trainer.global_rank)]
     return Place(merge_states(place.state for place in places), all(place.is_pass_over for place in places))
 
 
-def _restore_generators(ranks: list[dict[str, Any]]) -> None:
-    rank, world_size = data_parallel()
-    if len(ranks) == world_size and (frozen := ranks[rank]["generators"]):
+def _restore_generators(trainer: Any, ranks: list[dict[str, Any]]) -> None:
+    if len(ranks) == trainer.world_size and (frozen := ranks[trainer.global_rank]["generators"]):
         GlobalGenerators(*thaw(frozen)).restore()
 
 

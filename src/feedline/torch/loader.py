@@ -1,9 +1,11 @@
 """torch's DataLoader, with a state."""
 
 import copy
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,11 +14,13 @@ from torch.utils import data as stock
 from feedline.arguments import one_of, whole_number
 from feedline.errors import without_our_frames
 from feedline.integrations.distributed import data_parallel
+from feedline.formats.hugging_face import as_iterable
 from feedline.stages.generators import set_torch_state, torch_state
 from feedline.stages.iterate import is_stateful
 from feedline.torch import epochs, state
 from feedline.torch.crew import Crew
 from feedline.torch.epochs import Epoch
+from feedline.torch.fabric import restore_count_of_passes
 from feedline.torch.inline import InlinePass
 from feedline.torch.reader import END, generators_of, parts_of
 
@@ -111,6 +115,7 @@ class DataLoader(stock.DataLoader[T]):
         kept: Any = self._iterator
         iterator = kept or _Iterator(self._index_sampler)
         if self.__loaded:  # trainers call sampler.set_epoch only after iter(), and may drop this iterator unused
+            restore_count_of_passes(self, self.__loaded.epoch)
             iterator.start_later(self.__start)
         else:
             iterator.attach(self.__begin(iterator.running_crew()))
@@ -151,9 +156,21 @@ class DataLoader(stock.DataLoader[T]):
             live.start_later(self.__start)
         self.__loaded, self.__last, self._iterator = saved if saved.position else None, None, None
 
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """accelerate asks this just before it builds a stock loader in the place of this one."""
+        warnings.warn(
+            "accelerator.prepare replaces feedline's DataLoader with torch's, which cannot resume. "
+            "Call feedline.integrations.accelerate.prepare(accelerator, ...) instead.",
+            stacklevel=2,
+        )
+        return False
+
     def abandon_epoch(self) -> None:
         """Moves the position to the start of the next epoch."""
-        if epoch := self.__last:
+        if (saved := self.__loaded) and (position := saved.position):
+            self.__loaded = replace(saved, epoch=position.epoch + 1, position=replace(position, is_abandoned=True))
+        elif epoch := self.__last:
             if self.persistent_workers and epoch.crew and not epoch.crew.is_closed:
                 epoch.crew.drain()
             epoch.is_abandoned = True
@@ -186,7 +203,7 @@ def _generators(loader: DataLoader[Any]) -> list[torch.Generator]:
 
 
 def _keepers(loader: DataLoader[Any]) -> list[Any]:
-    return [part for part in (*parts_of(loader._index_sampler), loader.dataset) if is_stateful(part)]
+    return [part for part in (*parts_of(loader._index_sampler), as_iterable(loader.dataset)) if is_stateful(part)]
 
 
 def _initial_state(keeper: Any) -> list[Any]:
