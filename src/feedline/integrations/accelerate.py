@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,7 @@ class PreparedLoader:
         send = partial(
             accelerate.utils.send_to_device, device=accelerator.device, non_blocking=accelerator.non_blocking
         )
-        self._place = send if accelerator.device_placement else lambda batch: batch
+        self._place: Callable[[Any], Any] = send if accelerator.device_placement else lambda batch: batch
         self._length = _length(loader)
         # A loader that knows its length, or has no end, tells by its epoch whether a batch was the last.
         if isinstance(loader, Loader):
@@ -130,8 +130,8 @@ class PreparedLoader:
                 loader.abandon_epoch()
             batch_sampler = loader.batch_sampler
             for part in loader.dataset, loader.sampler, batch_sampler, getattr(batch_sampler, "sampler", None):
-                if hasattr(part, "set_epoch"):
-                    part.set_epoch(loader.epoch)
+                if set_epoch := getattr(part, "set_epoch", None):
+                    set_epoch(loader.epoch)
         self.end_of_dataloader, self._before_look, self._is_begun = False, None, False
         return iter(loader)
 
