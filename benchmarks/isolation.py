@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,11 +24,12 @@ class RunFailed(Exception):
         self.output = output
 
 
-def isolated(function: Callable[..., T], *args: Any) -> T:
+def isolated(function: Callable[..., T], *args: Any, within: Sequence[str] = ()) -> T:
+    """`within` is a command that runs the interpreter, such as `unshare`."""
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name:
         folder = Path(name)
         (folder / "call").write_bytes(pickle.dumps((function, args)))
-        ending = run_child(folder)
+        ending = run_child(folder, within)
         output = (folder / "output").read_text(errors="replace")
         if not (folder / "reply").exists():
             raise RunFailed(ending, output)
@@ -38,12 +39,12 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
     return result
 
 
-def run_child(folder: Path) -> str:
+def run_child(folder: Path, within: Sequence[str]) -> str:
     """Runs the call in `folder`, and says how the process ended."""
     search_path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
     with (folder / "output").open("wb") as output:
         child = subprocess.Popen(
-            [sys.executable, "-m", __name__, folder],
+            [*within, sys.executable, "-m", __name__, folder],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

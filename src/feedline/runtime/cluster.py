@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections import deque
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -53,11 +54,14 @@ class Cluster:
                 self.release()
                 raise
 
-    @property
-    def ray(self) -> Any:
-        """Checked at each use, since a call to a Ray that was shut down would start a new one."""
+    def check(self) -> None:
+        """Before each use, since a call to a Ray that was shut down would start a new one."""
         if self not in self._holds or not self._ray.is_initialized():
             raise WorkerError("Ray was shut down while the loader used it. Close the loader first.")
+
+    @property
+    def ray(self) -> Any:
+        self.check()
         return self._ray
 
     def seats(self) -> list[str]:
@@ -127,23 +131,23 @@ class _Link:
 
     def send(self, *header: Any, body: Any = b"") -> None:
         with suppress(WorkerError):  # Ray was shut down, which `receive` reports
-            assert self._cluster.ray
+            self._cluster.check()
             self._posts.append(self._actor.post.remote(next(self._numbers), body, *header))
 
     def define(self, numbers: list[int], definition: _Stored) -> None:
         self.send("define", numbers, definition.large, body=definition.data)
 
     def receive(self) -> Message:
-        ray, coming = self._cluster.ray, self._actor.collect.remote()
+        self._cluster.check()
+        coming: Future[Message] = self._actor.collect.remote().future()  # `ray.get` would outlast a shutdown
         while True:
-            ready, _ = self._cluster.ray.wait([coming], timeout=_SECONDS_BETWEEN_CHECKS)
+            wait([coming], _SECONDS_BETWEEN_CHECKS)
+            ray = self._cluster.ray
             # A call that the network lost would leave a live worker waiting for ever. This raises its error.
-            while self._posts and self._cluster.ray.wait([self._posts[0]], timeout=0)[0]:
+            while self._posts and ray.wait([self._posts[0]], timeout=0)[0]:
                 ray.get(self._posts.popleft())
-            if ready:
-                break
-        message: Message = self._cluster.ray.get(coming)
-        return message
+            if coming.done():
+                return coming.result()
 
     def load(self, data: bytes, large: list[NDArray[np.uint8]]) -> Any:
         """Copies: a view would be read-only, and would hold its place in the object store for as long as it is kept."""
