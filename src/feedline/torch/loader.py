@@ -13,8 +13,8 @@ from torch.utils import data as stock
 
 from feedline.arguments import one_of, whole_number
 from feedline.errors import without_our_frames
-from feedline.integrations.distributed import data_parallel
 from feedline.formats.hugging_face import as_iterable
+from feedline.integrations.distributed import data_parallel
 from feedline.stages.generators import set_torch_state, torch_state
 from feedline.stages.iterate import is_stateful
 from feedline.torch import epochs, state
