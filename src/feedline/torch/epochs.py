@@ -113,7 +113,7 @@ def check_rank(loader: Any, saved: Saved) -> None:
     if not is_dealt or any(mark.snapshot.own for mark in position.copies.marks):
         raise StateError(
             f"The state is rank {saved.rank}'s, and this is rank {rank}. Each rank must load its own: "
-            "save what feedline.torch.gather_state(loader) gives. Under Lightning, add feedline's callback."
+            "save what feedline.torch.gather_state(loader) gives. Under Fabric, save EveryRank(loader)."
         )
 
 
