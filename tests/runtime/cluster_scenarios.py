@@ -196,7 +196,7 @@ def shutting_ray_down_under_a_loader_is_an_error():
 def on_two_nodes():
     numbered_tar("numbers.tar", range(200))
     PRIVATE.mkdir()
-    os.environ["RAY_health_check_period_ms"] = "1000"  # so that a lost node is soon noticed
+    os.environ.update(RAY_health_check_period_ms="1000")  # so that a lost node is soon noticed
     hiding = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', PRIVATE]
     with (
         node("--head", "--include-dashboard=false"),
