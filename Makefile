@@ -15,7 +15,9 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python examples/demo.py $(if $(DATA),--data "$(DATA)")
 
 test: .venv/installed
-	.venv/bin/python -m pytest $(ARGS)
+	@# Hundreds of worker processes import the source.
+	@.venv/bin/python -m compileall -q src
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -104,7 +104,8 @@ def shuffled(expected, found):
 
 def mixed(expected, found):
     early = np.array(in_any_order(expected, found)[:4096])
-    require(abs(np.mean(early >= number(three_to_one(expected)[1][0])) - 0.25) < 0.04, "the shares are wrong")
+    leeway = max(0.04, 2 / len(early) ** 0.5)  # on a busy machine, few are checked
+    require(abs(np.mean(early >= number(three_to_one(expected)[1][0])) - 0.25) < leeway, "the shares are wrong")
 
 
 def paired(expected, found):

@@ -60,7 +60,7 @@ def test_a_timeout_names_the_element(way):
             time.sleep(0.01)
         return x
 
-    with fl.Loader(fl.range(99).map(stuck).batch(10), timeout=1, **way) as loader:
+    with fl.Loader(fl.range(99).map(stuck).batch(10), timeout=3, **way) as loader:
         with pytest.raises(TimeoutError, match=r"map\(stuck\), at element 37 "):
             list(loader)
         flag.clear()
@@ -81,8 +81,8 @@ def test_a_stuck_iterable_times_out():
 
 @pytest.mark.parametrize("way", [THREADS, PROCESSES, {}])
 def test_a_slow_batch_that_makes_progress_does_not_time_out(way):
-    dataset = fl.range(16).map(lambda x: time.sleep(0.1) or x).batch(16)
-    with fl.Loader(dataset, timeout=1, **way) as loader:
+    dataset = fl.range(16).map(lambda x: time.sleep(0.25) or x).batch(16)
+    with fl.Loader(dataset, timeout=3, **way) as loader:
         assert plain(next(iter(loader))) == list(range(16))
 
 

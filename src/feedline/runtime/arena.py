@@ -53,7 +53,7 @@ def widen_heap() -> None:
 
     Each task's samples would then fault in fresh pages. This is what freeing one large array does in any program.
     """
-    np.empty(31 << 20, np.uint8)
+    np.empty(8 << 20, np.uint8)
 
 
 class Arena:

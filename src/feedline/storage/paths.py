@@ -1,6 +1,7 @@
 """From what the user wrote to a list of files."""
 
 import glob
+import importlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,6 @@ from braceexpand import braceexpand
 from feedline.storage.compression import COMPRESSED_ENDINGS, split_compression
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.file import File as File
-from feedline.storage.remote.listing import list_urls
 from feedline.storage.remote.redaction import public
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -47,7 +47,8 @@ def expand(
     for server, group in groupby(choices, key=lambda pair: _server(pair[0])):
         if server:
             urls = [url for url, _ in group]
-            listings = list_urls(urls, is_data, recursive, storage_options or {}, cache)
+            listing = importlib.import_module("feedline.storage.remote.listing")  # asyncio is slow to import
+            listings = listing.list_urls(urls, is_data, recursive, storage_options or {}, cache)
             for url, (is_folder, found) in zip(urls, listings, strict=True):
                 files += _checked(public(url), found) if is_folder else found
             continue

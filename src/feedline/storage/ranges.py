@@ -1,16 +1,16 @@
 """Reading many byte ranges with few system calls or requests."""
 
+import importlib
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, repeat
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.storage.file import File
-from feedline.storage.remote.file import RemoteFile, read_spans
 
 Integers: TypeAlias = NDArray[np.int64]
 _ReadAt: TypeAlias = Callable[[int, int, int], bytes]
@@ -63,8 +63,8 @@ def _read_alike(
         return parts
 
     if not local:
-        remote = cast(Sequence[RemoteFile], files)
-        return cut(read_spans([(remote[number], offset, size) for number, offset, size in zip(*places, strict=True)]))
+        spans = [(files[number], offset, size) for number, offset, size in zip(*places, strict=True)]
+        return cut(importlib.import_module("feedline.storage.remote.file").read_spans(spans))
     if hasattr(os, "pread"):
         parts = cut(_read_spans(os.pread, files, *places))
         # One pread gives 2 GB at most, and less on some file systems.
