@@ -4,6 +4,7 @@ Samples cost next to nothing to make, so the way to the GPU is what is timed. Wi
 """
 
 import statistics
+import sys
 from functools import partial
 from itertools import islice
 from time import perf_counter
@@ -16,7 +17,7 @@ from benchmarks.contest import CORES, require
 from benchmarks.isolation import isolated
 
 BATCH, SHAPE = 64, (3, 224, 224)
-WARM_UP, SECONDS, RUNS = 100, 1.5, 3
+WARM_UP, SECONDS, RUNS = 50, 1.5, 3
 PRODUCTS = (0, 40)  # of two 4096 x 4096 matrices in each step
 
 
@@ -61,6 +62,12 @@ def rates(build):
     return results
 
 
+def measure(name, build):
+    results = isolated(rates, build)
+    print(name, results, file=sys.stderr)
+    return results
+
+
 def main():
     if not torch.cuda.is_available():
         print("Skipped: there is no GPU.")
@@ -68,7 +75,7 @@ def main():
     contenders = {'`fl.Loader`, `device="cuda"`': with_feedline}
     for workers in sorted({max(CORES // share, 1) for share in (4, 2, 1)}):
         contenders[f"torch, `num_workers={workers}`"] = partial(with_torch, workers)
-    runs = [{name: isolated(rates, build) for name, build in contenders.items()} for _ in range(RUNS)]
+    runs = [{name: measure(name, build) for name, build in contenders.items()} for _ in range(RUNS)]
     print(f"{torch.cuda.get_device_name()}, {CORES} cores, torch {torch.__version__}. Batches a second.\n")
     print("| |", " | ".join(f"{products} products a step" for products in PRODUCTS), "|")
     print("|---" * (len(PRODUCTS) + 1) + "|")

@@ -28,8 +28,11 @@ class Tracked:
     def __init__(self, loader: Any, loop: Any) -> None:
         self.loader, self._loop = loader, loop
         self._is_endless = isinstance(loader, Loader) and loader.dataset.stage.endless
-        self._is_restored = False
-        self._start_over()
+        self._is_restored = self._is_used = self._is_pass_over = self._has_stopped = False
+        self._handed: list[_Fetched] = []
+        self._returned: list[_Fetched] = []
+        self._pass: Iterator[Any] | None = None
+        self._steps: int = loop.epoch_loop.batch_progress.total.processed
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -84,13 +87,12 @@ class Tracked:
             self.loader._iterator = None
 
     def _start_over(self) -> None:
-        self._handed: list[_Fetched] = []
-        self._returned: list[_Fetched] = []
+        self._handed, self._returned = [], []
         self._steps = self._loop.epoch_loop.batch_progress.total.processed
         self._forget_pass()
 
     def _forget_pass(self) -> None:
-        self._pass: Iterator[Any] | None = None
+        self._pass = None
         self._is_used = self._is_pass_over = self._has_stopped = False
 
     def _now(self) -> Place:

@@ -83,10 +83,10 @@ def load(state: Mapping[str, Any], facts: dict[str, Any], rank: int) -> Saved:
     if state.get(DROP_IN) != VERSION:
         raise StateError(f"This is not a state of format {VERSION} from feedline.torch.DataLoader.state_dict().")
     kinds: dict[str, Any] = {name: lambda members, kind=kind: kind(*members) for name, kind in _RECORDS.items()}
-    kinds["object"] = lambda members: own["objects"][members[0]]
     try:
         name = str(rank) if str(rank) in state["ranks"] else min(state["ranks"])
         own = state["ranks"][name]
+        kinds["object"] = lambda members: own["objects"][members[0]]
         saved = Saved(own["epoch"], int(name), *thaw(json.loads(own["place"]), kinds=kinds))
         changes = [
             f"{name} was {was} and is now {facts[name]}" for name, was in saved.facts.items() if was != facts[name]
