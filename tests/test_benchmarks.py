@@ -237,7 +237,7 @@ def test_wrong_packed_rows_are_refused():
         (elements.in_any_order, [1, 1], "twice"),
         (elements.in_any_order, [100], "wrong element"),
         (elements.shuffled, range(100), "not shuffled"),
-        (elements.mixed, range(50, 100), "shares"),
+        (elements.mixed, range(75, 100), "shares"),
         (elements.paired, [(0, 1)], "wrong pair"),
     ],
 )

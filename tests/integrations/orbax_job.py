@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+import time
 from itertools import chain, islice, repeat
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 import pytest
+from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import feedline as fl
@@ -24,6 +26,9 @@ if size > 1:
     jax.distributed.initialize(
         address, size, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+if rank:  # A slow disk: the first process must not close the checkpoint before this one has written.
+    write_text = epath.Path.write_text
+    epath.Path.write_text = lambda *arguments: time.sleep(0.3) or write_text(*arguments)
 mesh = Mesh(np.array(jax.devices()), ("data",))
 rows = NamedSharding(mesh, PartitionSpec("data"))
 everywhere = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))

@@ -4,11 +4,14 @@ import asyncio
 import json
 from collections.abc import Awaitable
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from feedline.errors import StateError
 from feedline.extras import require
 from feedline.runtime.merging import merge_states
+
+_saves = count()  # All processes save in the same order, so this gives each barrier a name that they share.
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,15 @@ class Checkpointable:
         require("orbax.checkpoint", "jax")
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        jax = require("jax", "jax")
+        multihost, number = require("orbax.checkpoint.experimental.v1", "jax").multihost, next(_saves)
         # Taken now, because training goes on while the file is written.
-        text = json.dumps({"processes": jax.process_count(), "state": self.loader.state_dict()})
-        name = _file_name(jax.process_index())
+        text = json.dumps({"processes": multihost.process_count(), "state": self.loader.state_dict()})
+        name = _file_name(multihost.process_index())
 
         async def write() -> None:
             await asyncio.to_thread((await directory.await_creation() / name).write_text, text)
+            # Orbax's first process renames the folder as soon as its own writes end.
+            await multihost.sync_global_processes("feedline:written", operation_id=str(number))
 
         return write()
 
