@@ -10,9 +10,9 @@ from typing import Any
 from feedline.errors import StateError
 from feedline.extras import require
 from feedline.integrations.distributed import cpu_group, data_parallel
+from feedline.integrations.loaders import is_endless, is_loader, length_of
 from feedline.loader import Loader
 from feedline.runtime.merging import merge_states
-from feedline.stages.iterate import is_stateful
 from feedline.stages.shard import Shard
 
 accelerate = require("accelerate", "accelerate")
@@ -32,10 +32,6 @@ def prepare(accelerator: Any, *objects: Any, check_sharding: bool = True) -> Any
     rest = iter([prepared] if len(others) == 1 else prepared)
     results = [_register(accelerator, thing, check_sharding) if is_loader(thing) else next(rest) for thing in objects]
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def is_loader(thing: Any) -> bool:
-    return isinstance(thing, Loader) or (is_stateful(thing) and hasattr(thing, "abandon_epoch"))
 
 
 def _register(accelerator: Any, loader: Any, check_sharding: bool) -> "PreparedLoader":
@@ -77,7 +73,7 @@ class PreparedLoader:
             accelerate.utils.send_to_device, device=accelerator.device, non_blocking=accelerator.non_blocking
         )
         self._place: Callable[[Any], Any] = send if accelerator.device_placement else lambda batch: batch
-        self._length = _length(loader)
+        self._length = length_of(loader)
         # A loader that knows its length, or has no end, tells by its epoch whether a batch was the last.
         if isinstance(loader, Loader):
             self._looks_ahead = self._length is None and not loader.dataset.stage.endless
@@ -112,7 +108,7 @@ class PreparedLoader:
                     self._before_look = epoch, self.loader.state_dict()
                     has_more = (ahead := next(batches, _END)) is not _END
                 else:
-                    has_more = self.loader.epoch == epoch or _is_endless(self.loader)
+                    has_more = self.loader.epoch == epoch or is_endless(self.loader)
                 if not (left := _least(has_more)):
                     self._finish(epoch, has_more)
                 yield self._place(batch)
@@ -174,17 +170,6 @@ class PreparedLoader:
         # Safe by default; a state with objects of your own needs torch.serialization.add_safe_globals.
         states = [torch.load(path, weights_only=True) for path in paths]
         self.load_state_dict(states[0] if len(states) == 1 else merge_states(states))
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _is_endless(loader: Any) -> bool:
-    return isinstance(loader, Loader) and loader.dataset.stage.endless
 
 
 def _least(number: int) -> int:

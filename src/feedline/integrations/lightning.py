@@ -10,7 +10,8 @@ from typing import Any
 
 from feedline.errors import StateError
 from feedline.extras import require
-from feedline.integrations.lightning_tracking import Place, Tracked, is_ours
+from feedline.integrations.lightning_tracking import Place, Tracked
+from feedline.integrations.loaders import is_loader, length_of
 from feedline.loader import Loader
 from feedline.runtime.merging import merge_states
 from feedline.stages.generators import GlobalGenerators
@@ -85,7 +86,7 @@ class _Fit:
     def __call__(self) -> None:
         loop, combined = self._loop, self._loop._combined_loader
         given = [each.loader if isinstance(each, Tracked) else each for each in combined.flattened]
-        tracked = [self._track(each) if is_ours(each) else each for each in given]
+        tracked = [self._track(each) if is_loader(each) else each for each in given]
         self.loaders = [each for each in tracked if isinstance(each, Tracked)]
         if self.loaders:
             combined.flattened = given  # which is what `trainer.train_dataloader` shows
@@ -144,7 +145,7 @@ class _Fit:
         return Tracked(loader, self._loop)
 
     def _lengths(self) -> list[int | None]:
-        return [_length(each) for each in self.loaders]
+        return [length_of(each) for each in self.loaders]
 
     def _restore(self, saved: dict[str, Any]) -> None:
         trainer, ranks, is_over = self._loop.trainer, saved["ranks"], saved["is_epoch_over"]
@@ -167,13 +168,6 @@ class _Fit:
                 "would end this one at the wrong place. Keep the global batch size, or resume from an epoch's end."
             )
         _restore_generators(trainer, ranks)
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def _own_place(trainer: Any, places: list[Place]) -> Place:

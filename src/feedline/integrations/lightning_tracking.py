@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from feedline.integrations.loaders import is_endless
 from feedline.loader import Loader
 
 _END: Any = object()
@@ -18,16 +19,12 @@ class _Fetched(NamedTuple):
     batch: Any
 
 
-def is_ours(loader: Any) -> bool:
-    return isinstance(loader, Loader) or hasattr(loader, "abandon_epoch")
-
-
 class Tracked:
     """Lightning reads ahead, and calls `iter` more often than it begins an epoch. Here neither loses a batch."""
 
     def __init__(self, loader: Any, loop: Any) -> None:
         self.loader, self._loop = loader, loop
-        self._is_endless = isinstance(loader, Loader) and loader.dataset.stage.endless
+        self._is_endless = is_endless(loader)
         self._is_restored = self._is_used = self._is_pass_over = self._has_stopped = False
         self._handed: list[_Fetched] = []
         self._returned: list[_Fetched] = []

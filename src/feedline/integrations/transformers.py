@@ -5,10 +5,11 @@ from typing import Any
 
 from feedline.errors import StateError
 from feedline.extras import require
+from feedline.integrations.loaders import is_loader
 
 transformers = require("transformers", "transformers")
 
-from feedline.integrations.accelerate import PreparedLoader, is_loader, require_sharding  # noqa: E402
+from feedline.integrations.accelerate import PreparedLoader, require_sharding  # noqa: E402
 
 _STEPS_FILE = "feedline_steps_in_epoch.txt"
 
