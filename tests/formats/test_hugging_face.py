@@ -152,6 +152,22 @@ def test_streams_from_one_dataset_keep_their_own_places():
     fl.testing.assert_resumable(fl.zip([fl.iterate(stream.take(5)), fl.iterate(stream.skip(11))]))
 
 
+def test_a_stream_that_is_split_by_node_has_a_state_for_each_rank():
+    def loader(rank, world_size):
+        return fl.Loader(fl.iterate(split_dataset_by_node(numbers(), rank, world_size)), workers=0)
+
+    loaders = loader(0, 2), loader(1, 2)
+    for each in loaders:
+        next(iter(each))
+    states = [each.state_dict() for each in loaders]
+    assert [list(state["ranks"]) for state in states] == [["0/2"], ["1/2"]]  # so no checkpoint keeps only one
+    (resumed := loader(1, 2)).load_state_dict(fl.merge_states(states))
+    assert list(resumed) == list(loader(1, 2))[1:]
+    for other, state in (loader(1, 2), states[0]), (loader(0, 1), fl.merge_states(states)):
+        with pytest.raises(fl.StateError, match="belongs to"):
+            other.load_state_dict(state)
+
+
 def test_each_repeat_is_shuffled_anew():
     stream = fl.iterate(STREAMS["shuffled"]()).repeat().take(32)
     with fl.Loader(stream) as loader:

@@ -88,6 +88,18 @@ def test_the_drop_in_is_not_replaced_unnoticed(accelerator):
         assert not isinstance(accelerator.prepare(DataLoader(range(4))), DataLoader)
 
 
+def test_a_stream_that_is_split_by_node_counts_as_sharded():
+    import datasets
+    from datasets.distributed import split_dataset_by_node
+
+    from feedline.integrations.accelerate import require_sharding
+
+    rows = datasets.Dataset.from_dict({"x": range(4)}).to_iterable_dataset(2)
+    require_sharding(fl.Loader(fl.iterate(split_dataset_by_node(rows, 0, 2))))
+    with pytest.raises(ValueError, match="the same samples"):
+        require_sharding(fl.Loader(fl.iterate(rows)))
+
+
 def test_a_pass_over_endless_data_goes_on_where_the_last_was_left(accelerator):
     from feedline.integrations.accelerate import prepare
 

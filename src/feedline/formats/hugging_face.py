@@ -148,7 +148,8 @@ class _Passes:
     """Each pass reads a copy, since the library keeps positions in objects that datasets share."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self._dataset, split = dataset, dataset._distributed
+        self.rank_and_world_size = split and (split.rank, split.world_size)  # from `split_dataset_by_node`
 
     def __iter__(self) -> Iterator[Any]:
         return self.iterate_epoch(0)

@@ -9,14 +9,16 @@ from typing import Any
 
 from feedline.errors import StateError
 from feedline.extras import require
-from feedline.integrations.distributed import cpu_group, data_parallel
 from feedline.integrations.loaders import is_endless, is_loader, length_of
 from feedline.loader import Loader
 from feedline.runtime.merging import merge_states
+from feedline.stages.iterate import Iterate
 from feedline.stages.shard import Shard
 
 accelerate = require("accelerate", "accelerate")
 torch = require("torch", "torch")
+
+from feedline.integrations.distributed import cpu_group, data_parallel  # noqa: E402
 
 _log = logging.getLogger("feedline")
 _END: Any = object()
@@ -49,7 +51,7 @@ def require_sharding(loader: Any) -> None:
     """accelerate shards the loaders that it builds, so its users may not expect to."""
     dataset, samplers = loader.dataset, (torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler)
     if isinstance(loader, Loader):
-        is_whole = not any(isinstance(stage, Shard) for stage in dataset.stage.walk())
+        is_whole = not any(isinstance(s, Shard) or (isinstance(s, Iterate) and s.share) for s in dataset.stage.walk())
         remedy = "Add .shard(rank, world_size, remainder=...) before batch"
     elif isinstance(dataset, torch.utils.data.IterableDataset):
         is_whole = getattr(dataset, "_distributed", True) is None

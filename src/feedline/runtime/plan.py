@@ -152,14 +152,15 @@ def plan_for(stage: Stage) -> Plan:
     base = next(step for step in chain(stage) if not isinstance(step, (Map, Batch)))
     last = base if isinstance(base, Shard) else None
     base = last.parent if last else base
-    shards = [shard for shard in base.walk() if isinstance(shard, Shard)]
+    shards = [(step.rank, step.world_size) for step in base.walk() if isinstance(step, Shard)]
+    shards += [step.share for step in base.walk() if isinstance(step, Iterate) and step.share]
     any_world_size = not shards
     if last and last.world_size > 1 and (last.dealt or (last.remainder == "uneven" and not last.endless)):
-        shards.append(last)
+        shards.append((last.rank, last.world_size))
     return Plan(
         stage,
         encode(_fingerprint(base)),
-        ", ".join(dict.fromkeys(f"{shard.rank}/{shard.world_size}" for shard in shards)),
+        ", ".join(dict.fromkeys(f"{rank}/{size}" for rank, size in shards)),
         any_world_size,
         last_index=base.length,
         iterates=any(isinstance(step, Iterate) for step in stage.walk()),

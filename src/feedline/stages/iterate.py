@@ -79,6 +79,11 @@ class Iterate(Stage):
     def indexed(self) -> bool:
         return False
 
+    @property
+    def share(self) -> tuple[int, int] | None:
+        """The rank and the world size, if the source is known to be one rank's part of the data."""
+        return getattr(self.source, "rank_and_world_size", None)
+
     def signature(self) -> str:
         return "iterate"
 
