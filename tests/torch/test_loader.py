@@ -166,6 +166,27 @@ def test_an_iterable_without_a_state_says_once_that_it_replays(caplog):
     assert ["replaying" in message for message in caplog.messages] == [True]
 
 
+def test_an_iterable_saved_before_its_end_was_seen_says_that_the_pass_is_the_next_epoch(caplog):
+    loader = DataLoader(StatefulStream(4), 2)
+    states = [loader.state_dict() for _ in loader]
+    for state, is_behind in (states[0], False), (loader.state_dict(), False), (states[1], True):
+        loader.load_state_dict(state)
+        assert flat(loader)
+        assert ("one behind" in caplog.text) == is_behind
+
+
+def test_an_iterable_takes_another_world_size_only_between_epochs(monkeypatch):
+    loader = DataLoader(Stream(8), 2)
+    with monkeypatch.context() as patch:
+        patch.setattr("feedline.torch.loader.data_parallel", lambda: (0, 2))
+        within, *_ = [loader.state_dict() for _ in loader]
+        between = loader.state_dict()
+    with pytest.raises(fl.StateError, match="world size of 2, which is now 1"):
+        loader.load_state_dict(within)
+    loader.load_state_dict(between)
+    assert sorted(flat(loader)) == list(range(8))
+
+
 @pytest.mark.parametrize(
     "make", [StatefulStream, lambda n: data.datapipes.iter.IterableWrapper(range(n)).sharding_filter()]
 )

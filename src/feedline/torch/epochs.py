@@ -106,7 +106,12 @@ def resume(loader: Any, saved: Saved) -> Epoch:
 
 def check_rank(loader: Any, saved: Saved) -> None:
     """Trainers often save rank 0's state alone. That serves the others if a sampler deals out the indices."""
-    rank, position = data_parallel()[0], saved.position
+    (rank, size), position = data_parallel(), saved.position
+    if position and not position.bookmark and position.epoch == saved.epoch and saved.world_size not in (None, size):
+        raise StateError(
+            f"The state is from within an epoch at a world size of {saved.world_size}, which is now {size}. "
+            "An iterable dataset would lose or repeat samples. Keep the world size, or resume from an epoch's end."
+        )
     if rank == saved.rank or position is None:
         return
     is_dealt = position.bookmark and any(hasattr(part, "set_epoch") for part in parts_of(loader._index_sampler))

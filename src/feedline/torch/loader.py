@@ -1,6 +1,7 @@
 """torch's DataLoader, with a state."""
 
 import copy
+import logging
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +26,8 @@ from feedline.torch.inline import InlinePass
 from feedline.torch.reader import END, generators_of, parts_of
 
 T = TypeVar("T", covariant=True)
+
+_log = logging.getLogger("feedline")
 
 
 class _Computed:
@@ -139,8 +142,8 @@ class DataLoader(stock.DataLoader[T]):
         generators = [torch_state(generator) for generator in _generators(self)]
         position = self.__last.position() if self.__last else None
         initial = [] if position else [_initial_state(keeper) for keeper in _keepers(self)]
-        rank = data_parallel()[0]
-        return state.dump(state.Saved(self.__epoch(), rank, self.__facts, generators, position, initial))
+        rank, size = data_parallel()
+        return state.dump(state.Saved(self.__epoch(), rank, self.__facts, generators, position, initial, size))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next pass goes on from the state, or is the next epoch if nothing is left there."""
@@ -190,6 +193,13 @@ class DataLoader(stock.DataLoader[T]):
             iterator.attach(epoch)
             if not epoch.is_abandoned and ((batch := epoch.batches.next()) is not END or not is_begun):
                 return batch
+            if saved.epoch == epoch.number:
+                _log.warning(
+                    "The state was saved on the last batch of epoch %d, before its end was seen, so this pass is the "
+                    "next epoch. A loop that counts from loader.epoch is now one behind. To avoid that, save after "
+                    "the loop.",
+                    saved.epoch,
+                )
         iterator.attach(epoch := self.__begin(iterator.running_crew() if self.persistent_workers else None))
         return epoch.batches.next()
 

@@ -41,6 +41,7 @@ class Saved:
     generators: list[bytes]
     position: Position | None
     initial: list[Any]  # before the first pass, the own states of the dataset and the samplers
+    world_size: int | None = None
 
 
 _RECORDS = {
@@ -60,7 +61,8 @@ def dump(saved: Saved) -> dict[str, Any]:
         objects.append(value)
         return ["object", len(objects) - 1]
 
-    place = json.dumps(freeze([saved.facts, saved.generators, saved.position, saved.initial], special=special))
+    members = [saved.facts, saved.generators, saved.position, saved.initial, saved.world_size]
+    place = json.dumps(freeze(members, special=special))
     # Under the rank's name, since checkpoint libraries keep one copy of a key that ranks share.
     own = {"epoch": saved.epoch, "place": place, "objects": tuple(objects)}
     return {DROP_IN: VERSION, "ranks": {str(saved.rank): own}}
