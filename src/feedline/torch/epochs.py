@@ -107,7 +107,7 @@ def resume(loader: Any, saved: Saved) -> Epoch:
 def check_rank(loader: Any, saved: Saved) -> None:
     """Trainers often save rank 0's state alone. That serves the others if a sampler deals out the indices."""
     (rank, size), position = data_parallel(), saved.position
-    if position and not position.bookmark and position.epoch == saved.epoch and saved.world_size not in (None, size):
+    if position and not position.bookmark and position.epoch == saved.epoch and saved.world_size != size:
         raise StateError(
             f"The state is from within an epoch at a world size of {saved.world_size}, which is now {size}. "
             "An iterable dataset would lose or repeat samples. Keep the world size, or resume from an epoch's end."

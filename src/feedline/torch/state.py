@@ -41,7 +41,7 @@ class Saved:
     generators: list[bytes]
     position: Position | None
     initial: list[Any]  # before the first pass, the own states of the dataset and the samplers
-    world_size: int | None = None
+    world_size: int
 
 
 _RECORDS = {
