@@ -1,6 +1,7 @@
 """Calls a function in a fresh interpreter, so that no run inherits another's threads, heap or imports."""
 
 import contextlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -10,9 +11,8 @@ import tempfile
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 TIMEOUT_SECONDS = 600
 
 
@@ -24,7 +24,7 @@ class RunFailed(Exception):
         self.output = output
 
 
-def isolated(function: Callable[..., T], *args: Any, within: Sequence[str] = ()) -> T:
+def isolated[T](function: Callable[..., T], *args: Any, within: Sequence[str] = ()) -> T:
     """`within` is a command that runs the interpreter, such as `unshare`."""
     with tempfile.TemporaryDirectory(prefix="feedline-bench-") as name:
         folder = Path(name)
@@ -63,6 +63,8 @@ def run_child(folder: Path, within: Sequence[str]) -> str:
 
 
 def answer(folder: Path) -> None:
+    if sys.platform == "linux":
+        multiprocessing.set_start_method("fork")  # the fastest for torch and torchdata
     try:
         function, args = pickle.loads((folder / "call").read_bytes())
         reply = function(*args), None

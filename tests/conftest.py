@@ -1,5 +1,11 @@
+import multiprocessing
+import sys
+
 import pytest
 from helpers import SETTINGS
+
+if sys.platform == "linux":  # torch's and torchdata's workers, which ours are compared with, get local classes
+    multiprocessing.set_start_method("fork")
 
 
 @pytest.fixture(autouse=True)

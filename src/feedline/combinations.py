@@ -4,7 +4,7 @@ import builtins
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from feedline.arguments import one_of, whole_number
 from feedline.building.rules import free_to_vary, unpadded
@@ -20,7 +20,6 @@ from feedline.stages.measure import Key, Size
 from feedline.stages.mix import Mix
 from feedline.stages.stage import Stage
 
-T = TypeVar("T")
 Part = Callable[[Dataset[Any]], Any]
 
 
@@ -93,7 +92,7 @@ def zip(*datasets: Any, stop: Literal["first", "all"] | None = None, fill: Any =
     return dataset_of(Zip(stages, tuple(given) if isinstance(given, Mapping) else None, stop, fill))
 
 
-def interleave(datasets: Iterable[Dataset[T]], cycle_length: int | None = None) -> IterDataset[T]:
+def interleave[T](datasets: Iterable[Dataset[T]], cycle_length: int | None = None) -> IterDataset[T]:
     """An element from each of `cycle_length` datasets in turn, by default all. One that ends gives way to the next.
 
     >>> list(fl.interleave([fl.range(3), fl.source(["a"]), fl.source(["b"])], cycle_length=2))
@@ -127,7 +126,7 @@ def join(
     return IterDataset(Join(first, second, Key("join", key), Key("join", right_key or key)))
 
 
-def lanes(count: int, build: Callable[[Part], Dataset[T]]) -> IterDataset[T]:
+def lanes[T](count: int, build: Callable[[Part], Dataset[T]]) -> IterDataset[T]:
     """`count` pipelines that take turns. A rank builds and runs only its own, so no work is repeated.
 
     `build(part)` makes one lane, where `part(dataset)` is that lane's share of a source.

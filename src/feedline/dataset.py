@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, Generic, Self, TypeVar, cast, overload
+from typing import Any, Self, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,11 +38,8 @@ from feedline.stages.window import Windowed
 
 _TRANSFORM_METHODS = ("map_with_index", "flat_map", "filter", "map")
 
-T = TypeVar("T", covariant=True)
-U = TypeVar("U")
 
-
-class Dataset(Generic[T]):
+class Dataset[T]:
     """What both kinds of dataset can do. Methods keep the kind unless they say otherwise."""
 
     def __init__(self, stage: Stage) -> None:
@@ -158,7 +155,7 @@ class Dataset(Generic[T]):
         """All but the first `count` elements."""
         return self._then(Slice(stable(self.stage, "skip"), whole_number("count", count, 0), None))
 
-    def filter(self, predicate: Callable[[T], object]) -> "IterDataset[T]":
+    def filter(self, predicate: Callable[[T], object]) -> IterDataset[T]:
         """The elements for which `predicate` is true, as a stream.
 
         >>> list(fl.range(5).filter(lambda x: x % 2))
@@ -189,7 +186,7 @@ class Dataset(Generic[T]):
         """
         return self._then(sharded(self.stage, rank, world_size, remainder))
 
-    def flat_map(self, function: Callable[[T], Iterable[U]]) -> "IterDataset[U]":
+    def flat_map[U](self, function: Callable[[T], Iterable[U]]) -> IterDataset[U]:
         """Everything that `function` returns or yields for each element, as a stream.
 
         >>> list(fl.source(["ab", "", "c"]).flat_map(list))
@@ -197,7 +194,7 @@ class Dataset(Generic[T]):
         """
         return IterDataset(Expand(free_to_vary(self.stage, "flat_map"), FlatMap("flat_map", function), "flat_map"))
 
-    def unbatch(self) -> "IterDataset[Any]":
+    def unbatch(self) -> IterDataset[Any]:
         """The samples of each batch, as a stream.
 
         >>> list(fl.source([{"x": [1, 2]}]).unbatch())
@@ -205,7 +202,7 @@ class Dataset(Generic[T]):
         """
         return IterDataset(Expand(free_to_vary(self.stage, "unbatch"), Unbatch(), "unbatch"))
 
-    def rebatch(self, size: int, drop_remainder: bool = False) -> "IterDataset[Any]":
+    def rebatch(self, size: int, drop_remainder: bool = False) -> IterDataset[Any]:
         """Batches of another size.
 
         >>> list(fl.range(4).batch(3).rebatch(2))
@@ -215,7 +212,7 @@ class Dataset(Generic[T]):
 
     def group(
         self, key: Callable[[T], Any], collate: Callable[[list[T]], Any] = list, window: int | None = None
-    ) -> "IterDataset[Any]":
+    ) -> IterDataset[Any]:
         """Each run of elements with one key, as a list. With a window, all in it that have one key.
 
         >>> list(fl.source(["ab", "ac", "b", "ad"]).group(lambda word: word[0]))
@@ -235,7 +232,7 @@ class Dataset(Generic[T]):
         size: int | None = None,
         window: int = 2048,
         collate: Callable[[list[T]], Any] | None = None,
-    ) -> "IterDataset[Any]":
+    ) -> IterDataset[Any]:
         """Batches of like length from each window, padded by `fl.pad()` unless there is another `collate`.
 
         A batch has `size` samples at most, and its count times its longest length is `max_tokens` at most.
@@ -261,7 +258,7 @@ class Dataset(Generic[T]):
         max_sequences_per_bin: int | None = None,
         meta_features: Collection[str] = (),
         sizes: Any = None,
-    ) -> "Dataset[dict[str, Any]]":
+    ) -> Dataset[dict[str, Any]]:
         """Several samples in each row, with `field_segment_ids` (0 is padding) and `field_positions`.
 
         >>> next(iter(fl.source([{"x": [7, 8]}, {"x": [9]}]).pack({"x": 4})))["x_segment_ids"]
@@ -278,7 +275,7 @@ class Dataset(Generic[T]):
         packing = packing_for(lengths, method, fill, overflow, max_sequences_per_bin, meta_features)
         return dataset_of(packed(self.stage, packing, whole_number("window", window, 1), sizes))
 
-    def skip_errors(self, limit: int) -> "IterDataset[T]":
+    def skip_errors(self, limit: int) -> IterDataset[T]:
         """Logs and leaves out up to `limit` samples an epoch that fail in the stages before.
 
         >>> list(fl.source(["1", "x", "3"]).map(int).skip_errors(1))
@@ -290,7 +287,7 @@ class Dataset(Generic[T]):
         """Keeps each element once it is computed: in memory, or in a file in `folder` that later runs use too."""
         return self._then(cached(self.stage, folder))
 
-    def apply(self, transforms: Any, seed: int = 0) -> "Dataset[Any]":
+    def apply(self, transforms: Any, seed: int = 0) -> Dataset[Any]:
         """One transform or a list: functions of an element, or objects with a method named as the operator to use.
 
         >>> list(fl.range(3).apply([float, str]))
@@ -308,7 +305,7 @@ class Dataset(Generic[T]):
                 dataset = dataset.map(transform)
         return dataset
 
-    def then(self, kind: Callable[..., Stage], /, *args: Any, **kwargs: Any) -> "Dataset[Any]":
+    def then(self, kind: Callable[..., Stage], /, *args: Any, **kwargs: Any) -> Dataset[Any]:
         """Adds a stage of your own: a subclass of `fl.IndexedStage` or `fl.WindowStage`, with its arguments."""
         stage = kind(unpadded(self.stage, "A stage of your own"), *args, **kwargs)
         if isinstance(stage, Windowed):
@@ -318,7 +315,7 @@ class Dataset(Generic[T]):
             raise TypeError(f"{type(stage).__name__} is indexed, so it cannot follow a stream. Use a WindowStage.")
         return dataset_of(stage)
 
-    def pipe(self, function: Callable[..., U], /, *args: Any, **kwargs: Any) -> U:
+    def pipe[U](self, function: Callable[..., U], /, *args: Any, **kwargs: Any) -> U:
         """`function(self, ...)`, to keep a chain readable."""
         return function(self, *args, **kwargs)
 
@@ -331,11 +328,11 @@ class Dataset(Generic[T]):
         return self._then(mapped(self.stage, op, seed))
 
 
-class IterDataset(Dataset[T]):
+class IterDataset[T](Dataset[T]):
     """A stream."""
 
 
-class MapDataset(Dataset[T]):
+class MapDataset[T](Dataset[T]):
     """A dataset with `len` and `[]`, which give epoch 0."""
 
     def __len__(self) -> int:
@@ -409,7 +406,7 @@ def dataset_of(stage: Stage) -> Dataset[Any]:
     return MapDataset(stage) if stage.indexed else IterDataset(stage)
 
 
-def require_dataset(dataset: Dataset[U]) -> Dataset[U]:
+def require_dataset[U](dataset: Dataset[U]) -> Dataset[U]:
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"Expected a feedline dataset, not a {type(dataset).__name__}. Wrap it in fl.source or fl.iterate."

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import length_hint
-from typing import Any, Generic, Literal, Self, TypeVar, get_args
+from typing import Any, Literal, Self, get_args
 
 from feedline.arguments import byte_count, one_of, whole_number
 from feedline.dataset import Dataset, require_dataset
@@ -15,8 +15,6 @@ from feedline.runtime.engine import Engine, Method, Settings, default_workers
 from feedline.runtime.feed import Feed, make_feed
 from feedline.runtime.output import Output, check_output, route_for
 from feedline.runtime.plan import Point, plan_for
-
-T = TypeVar("T")
 
 _GRACE_SECONDS = 1.0
 
@@ -59,7 +57,7 @@ def _empty_hand(point: Point) -> _Hand:
     return _Hand([], lambda k: point, point)
 
 
-class Loader(Generic[T]):
+class Loader[T]:
     """Each pass is the next epoch. What it yields never depends on `workers` or `method`.
 
     >>> loader = Loader(fl.range(4).batch(2))
@@ -92,8 +90,8 @@ class Loader(Generic[T]):
         timeout: float | None = 600,
         worker_init: Callable[[int], object] | None = None,
     ) -> None:
-        one_of("method", method, get_args(Method))
-        one_of("output", output, get_args(Output))
+        one_of("method", method, get_args(Method.__value__))
+        one_of("output", output, get_args(Output.__value__))
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, or None, not {timeout!r}.")
         if worker_init is not None and not callable(worker_init):
@@ -225,7 +223,7 @@ class Loader(Generic[T]):
             if not feed.join(self._settings.timeout or 1e8):
                 raise TimeoutError("The pipeline is stuck in a source or a function, and cannot be started again.")
 
-    def _begin(self, new: "_Pass[T]") -> None:
+    def _begin(self, new: _Pass[T]) -> None:
         point = self._hand.point()
         if not self._plan.stage.endless:
             if old := self._pass():
@@ -234,7 +232,7 @@ class Loader(Generic[T]):
                 self._move(Point(point.epoch) if self._epoch_is_chosen else self._plan.next_epoch(point))
         new.epoch, self._pass = self.epoch, weakref.ref(new)
 
-    def _next(self, current: "_Pass[T]") -> Iterator[T] | None:
+    def _next(self, current: _Pass[T]) -> Iterator[T] | None:
         """The iterator with this pass's next batch, or None at the end of its epoch."""
         if current.epoch is None:
             self._begin(current)
@@ -268,7 +266,7 @@ def _no_pass() -> None:
     return None
 
 
-class _Pass(Generic[T]):
+class _Pass[T]:
     def __init__(self, loader: Loader[T]) -> None:
         self._loader = loader
         self._rest: Iterator[T] = iter(())

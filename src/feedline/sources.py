@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from feedline.arguments import whole_number
 from feedline.dataset import IterDataset, MapDataset
@@ -15,8 +15,6 @@ from feedline.stages.stream import Stream
 from feedline.storage.disk_cache import DiskCache
 from feedline.storage.paths import Paths
 from feedline.storage.records import Format, Records
-
-T = TypeVar("T")
 
 
 def source(data: Any) -> MapDataset[Any]:
@@ -39,7 +37,7 @@ def range(*arguments: int) -> MapDataset[int]:
     return MapDataset(Range(builtins.range(*arguments)))
 
 
-def iterate(iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]:
+def iterate[T](iterable: Iterable[T] | Callable[[], Iterable[T]]) -> IterDataset[T]:
     """An iterable, or a function that returns one for each epoch.
 
     A resume uses its `state_dict` and `load_state_dict`, or those of its iterator; without them it replays.

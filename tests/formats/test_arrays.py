@@ -144,7 +144,7 @@ def test_windows_overlap_by_their_stride_and_share_no_memory(tmp_path, reader):
     for name, options in ("a.npy", {}), ("b.bin", {"dtype": "u2", "header_bytes": 5}), ("raw.npy", {"dtype": "u2"}):
         windows = list(reader(tmp_path / name, fl.Tokens(3, stride=2, **options)))
         assert same(np.array(windows), expected)
-        assert not any(map(np.shares_memory, windows[:200], windows[1:]))
+        assert not any(map(np.shares_memory, windows[:200], windows[1:], strict=False))
 
 
 @pytest.mark.parametrize("reader", READERS)

@@ -120,7 +120,7 @@ def test_arrays_of_every_shape_arrive_whole_and_writable(platform):
 
     with fl.Loader(fl.range(12).map(awkward), **PROCESSES) as loader:
         for x, arrays in enumerate(list(loader)):
-            assert all(map(np.array_equal, arrays, awkward(x)))
+            assert all(map(np.array_equal, arrays, awkward(x), strict=True))
             assert all(array.flags.writeable for array in arrays)
 
 

@@ -2,21 +2,17 @@ import bz2
 import gzip
 import lzma
 import random
+from compression import zstd
 
 import pytest
 from formats.archives import indexed, members_of, numbered, streamed, tar_bytes, until_fault, write
 
 from feedline.formats import Tar, resolve
 from feedline.formats.tar import headers
-from feedline.storage import compression
 from feedline.storage.records import scan
 
 SAMPLES = [{**sample, "c": random.Random(i).randbytes(700)} for i, sample in enumerate(numbered(40))]
 DATA = tar_bytes(members_of(SAMPLES))
-
-
-def zstd(data):
-    return pytest.importorskip(compression._ZSTD).compress(data)
 
 
 CODECS = {
@@ -24,7 +20,7 @@ CODECS = {
     "X.TGZ": gzip.compress,
     "x.tar.xz": lzma.compress,
     "x.tbz2": bz2.compress,
-    "x.tar.zst": zstd,
+    "x.tar.zst": zstd.compress,
 }
 
 

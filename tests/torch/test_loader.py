@@ -6,6 +6,7 @@ import pickle
 import threading
 import time
 from collections import deque
+from contextlib import nullcontext
 from itertools import islice
 
 import pytest
@@ -214,6 +215,14 @@ def test_what_works_under_fork_works(tmp_path):
         lock, scale = threading.Lock(), 1
         loader, scale = DataLoader(Local(3), 3, num_workers=1), 2
         assert flat(loader) == [2 * len(handle.name) * index for index in range(3)]
+
+
+@pytest.mark.parametrize(("chosen", "is_forked"), [(None, True), ("forkserver", True), ("spawn", False)])
+def test_workers_are_forked_unless_the_program_spawns(chosen, is_forked, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none=False: chosen)
+    loader = DataLoader([1], num_workers=1, collate_fn=lambda batch: batch)  # a lambda travels only by a fork
+    with nullcontext() if is_forked else pytest.raises(Exception, match="lambda"):
+        assert list(loader) == [[1]]
 
 
 def test_spawned_workers_are_seeded_alike(platform):

@@ -99,7 +99,7 @@ def test_damage_never_shows_the_previous_image(name):
                 image = EncodedImage(data)
                 canvas.reserve((20, image.size[1]))[...] = previous
                 results.append(image.decode(canvas, rows=10)[:10, :, :3].copy())
-        except (ValueError, OSError):
+        except ValueError, OSError:
             continue
         np.testing.assert_array_equal(*results)
 

@@ -51,8 +51,8 @@ def packing_for(
     most: int | None,
     meta_features: Collection[str],
 ) -> Packing:
-    one_of("method", method, get_args(PackMethod))
-    one_of("overflow", overflow, get_args(Overflow))
+    one_of("method", method, get_args(PackMethod.__value__))
+    one_of("overflow", overflow, get_args(Overflow.__value__))
     carried = (meta_features,) if isinstance(meta_features, str) else tuple(meta_features)
     if not isinstance(lengths, Mapping) or not lengths.keys() - carried:
         raise ValueError(f'pack needs the length of a row for each field, such as {{"ids": 2048}}, not {lengths!r}.')

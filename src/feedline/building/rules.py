@@ -46,7 +46,7 @@ def sharded(stage: Stage, rank: int, world_size: int, remainder: Remainder | Non
     if (rank := whole_number("rank", rank, 0)) >= world_size:
         raise ValueError(f"rank must be below world_size, and {rank} is not below {world_size}.")
     if remainder is not None or (world_size > 1 and not stage.endless):
-        one_of("On finite data, remainder", remainder, get_args(Remainder))
+        one_of("On finite data, remainder", remainder, get_args(Remainder.__value__))
     base = next(step for step in chain(stage) if not isinstance(step, Map))
     if remainder == "pad" and isinstance(base, (Batch, Bucket)):
         raise ValueError('remainder="pad" would repeat whole batches unmarked. Put shard before batch, or say "drop".')

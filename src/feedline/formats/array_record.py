@@ -39,7 +39,7 @@ class ArrayRecord:
         if not isinstance(self.options, Mapping):
             raise TypeError(f"options must be a dict such as {{'max_parallelism': 0}}, not {self.options!r}.")
 
-    def for_files(self, files: tuple[File, ...]) -> "ArrayRecord":
+    def for_files(self, files: tuple[File, ...]) -> ArrayRecord:
         """A copy, so that open readers go when their dataset does."""
         return replace(self)
 

@@ -57,7 +57,8 @@ class Cifar(Arrays):
             return super().records(file, rows)
         if file not in self._arrays:
             self._arrays[file] = self._load(file)
-        return np.take(self._arrays[file], rows, axis=0)
+        taken: NDArray[Any] = np.take(self._arrays[file], rows, axis=0)
+        return taken
 
     def _load(self, file: File) -> NDArray[np.uint8]:
         """A Python batch as the binary version's records."""

@@ -152,7 +152,7 @@ class Csv(TextFormat):
     def _cut(self, delimiters: str, spaced: bool = False) -> Cut:
         return partial(_cut_rows, delimiters.encode(), spaced) if self.quoted else cut_lines
 
-    def _rows(self, file: File, delimiters: str) -> Generator["_Row", None, None]:
+    def _rows(self, file: File, delimiters: str) -> Generator[_Row]:
         blank = WHITESPACE + delimiters.encode()
         for spans, offsets, ends, lines in find_records(file, 0, self._cut(delimiters), blank, self.max_record_bytes):
             for at in range(len(spans)):

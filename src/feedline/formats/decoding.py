@@ -7,14 +7,14 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from feedline.extras import require
 from feedline.storage.records import MAX_RECORD_BYTES
 
-Decoders: TypeAlias = Mapping[str, Callable[[bytes], Any] | None]
+type Decoders = Mapping[str, Callable[[bytes], Any] | None]
 
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm")
 _AUDIO_EXTENSIONS = ("wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "au")
@@ -153,7 +153,7 @@ def _decode(decoders: Decoders, sample: Mapping[str, Any]) -> dict[str, Any]:
             if function := decoders.get(name if name in decoders else extension):
                 try:
                     decoded[field] = function(value)
-                except (ImportError, MemoryError):
+                except ImportError, MemoryError:
                     raise
                 except Exception as error:
                     raise ValueError(f"Cannot decode the field {field!r}: {error}") from error

@@ -29,7 +29,9 @@ class WholeFiles:
     def read(self, index: Index, records: Integers) -> list[dict[str, Any]]:
         files = [self._checked(index.files[number]) for number in records.tolist()]
         sizes = np.array([file.size for file in files], np.int64)
-        return list(map(self.sample, files, read_ranges(index.files, records, np.zeros_like(sizes), sizes)))
+        return list(
+            map(self.sample, files, read_ranges(index.files, records, np.zeros_like(sizes), sizes), strict=True)
+        )
 
     def name(self, index: Index, record: int) -> str:
         return "the content"

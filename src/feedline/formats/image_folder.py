@@ -47,7 +47,7 @@ class ImageFolder(WholeFiles):
         files = expand(paths, lambda name: name.lower().endswith(cls.extensions), recursive=True, **options)
         return list(cls().for_files(files).classes or ())
 
-    def for_files(self, files: tuple[File, ...]) -> "ImageFolder":
+    def for_files(self, files: tuple[File, ...]) -> ImageFolder:
         examples = {_folder(file): file for file in files}
         parts = [(unquote(folder) if is_http(folder) else folder).split("/") for folder in examples]
         shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))))

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate, chain, pairwise, starmap
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from feedline.storage import Block, File, FileIndex, Index
 from feedline.storage.compression import split_compression
 from feedline.storage.ranges import Integers
 
-Pieces: TypeAlias = Iterator[tuple[Integers, Any]]  # small tables, each with the numbers of its rows
+type Pieces = Iterator[tuple[Integers, Any]]  # small tables, each with the numbers of its rows
 
 _READ_BUFFER = 1 << 18
 _GROUPS_AHEAD, _BYTES_AHEAD = 2, 1 << 23
@@ -178,7 +178,7 @@ class Parquet(RowGroups):
             raise StorageError(
                 f"The filters {text} do not fit {file.path}, whose columns are {present}: {reason}"
             ) from error
-        return np.sort(kept[_ROW_NUMBER].to_numpy())
+        return np.sort(np.asarray(kept[_ROW_NUMBER], np.int64))
 
 
 def _batches(reader: Any, group: int, names: list[str], row_bytes: int) -> Iterator[Any]:
@@ -197,7 +197,7 @@ def _batches(reader: Any, group: int, names: list[str], row_bytes: int) -> Itera
         yield from (part.slice(at, size) for at in range(0, len(part), size))
 
 
-def _ahead(groups: Iterator[Pieces]) -> Generator[Pieces, None, None]:
+def _ahead(groups: Iterator[Pieces]) -> Generator[Pieces]:
     """Begins the next groups on other threads, since decompression is most of the cost of Parquet."""
     pool = ThreadPoolExecutor(_GROUPS_AHEAD, "feedline-parquet")
     futures: deque[Future[Pieces]] = deque()

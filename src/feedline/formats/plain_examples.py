@@ -41,7 +41,7 @@ def parse_plain(records: list[bytes], scalars: Collection[str] | None) -> list[d
                     value = shaped([value] if type(value) is bytes else value, key, scalars)
                 samples[row][key] = value
             at[rows] = entry_end
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         return None
     return samples if (at == ends).all() else None
 

@@ -220,7 +220,7 @@ def reading(file: File, where: str | Callable[[], str]) -> Iterator[None]:
     faults = require("pyarrow", "parquet").ArrowException, OSError, ValueError, EOFError, OverflowError
     try:
         yield
-    except (StorageError, MemoryError):
+    except StorageError, MemoryError:
         raise
     except faults as error:
         file.check_unchanged()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from feedline.storage.paths import File
 from feedline.storage.ranges import Integers
 from feedline.storage.window import Window
 
-Bytes: TypeAlias = NDArray[np.uint8]
+type Bytes = NDArray[np.uint8]
 
 WHITESPACE = b" \t\r\n\v\f"
 BLOCK_BYTES = 1 << 18
@@ -40,7 +40,7 @@ class Cuts(NamedTuple):
 
 
 # The flag says that the file ends with these bytes. Raises ValueError if they cannot begin a record.
-Cut: TypeAlias = Callable[[Bytes, bool], Cuts]
+type Cut = Callable[[Bytes, bool], Cuts]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Spans:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, which: slice | NDArray[np.bool_]) -> "Spans":
+    def __getitem__(self, which: slice | NDArray[np.bool_]) -> Spans:
         return Spans(self.data, self.starts[which], self.stops[which])
 
     def whole(self) -> memoryview:
@@ -77,7 +77,7 @@ class Found(NamedTuple):
     ends: Integers
     lines: Integers  # from 1; 0 where the line is not known
 
-    def only(self, which: slice | NDArray[np.bool_]) -> "Found":
+    def only(self, which: slice | NDArray[np.bool_]) -> Found:
         return Found(self.spans[which], self.offsets[which], self.ends[which], self.lines[which])
 
     def name(self, at: int) -> str:
@@ -86,7 +86,7 @@ class Found(NamedTuple):
 
 def find_records(
     file: File, offset: int, cut: Cut, blank: bytes | None, limit: int, counts_lines: bool = True
-) -> Generator[Found, None, None]:
+) -> Generator[Found]:
     """Leaves out records that have nothing but bytes of `blank`."""
     line = int(counts_lines and offset == 0)
     with closing(Window(file)) as window, ExitStack() as stack:
@@ -118,7 +118,7 @@ def find_records(
             if len(good.spans):
                 yield good
             if len(over):
-                raise too_large(file, found.name(over[0]), limit)
+                raise too_large(file, found.name(int(over[0])), limit)
             offset += int(cuts.ends[-1])
             line += cuts.line_count if line else 0
             blocks = _ENOUGH_RECORDS * int(cuts.ends[-1]) // (len(cuts.ends) * BLOCK_BYTES)

@@ -66,7 +66,7 @@ class Zip(Tar):
         order, room = offsets.argsort(kind="stable"), np.empty_like(offsets)
         room[order] = np.diff(offsets[order], append=file.size)
         if len(cramped := np.flatnonzero(room < stored + _HEADER.size)):
-            raise fault(cramped[0], f"overlaps another, or lies outside the file. {_AGAIN}")
+            raise fault(int(cramped[0]), f"overlaps another, or lies outside the file. {_AGAIN}")
 
         counts, totals = np.bincount(samples, minlength=len(keys)), np.zeros(len(keys), np.int64)
         np.add.at(totals, samples, sizes)
@@ -96,7 +96,7 @@ class Zip(Tar):
             for field in list(sample)[1:]:
                 try:
                     sample[field] = _unpack(sample[field], *next(packings))
-                except (ImportError, MemoryError):
+                except ImportError, MemoryError:
                     raise
                 except Exception as error:  # Each codec has error types of its own.
                     raise _fault(

@@ -36,7 +36,7 @@ def prepare(accelerator: Any, *objects: Any, check_sharding: bool = True) -> Any
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _register(accelerator: Any, loader: Any, check_sharding: bool) -> "PreparedLoader":
+def _register(accelerator: Any, loader: Any, check_sharding: bool) -> PreparedLoader:
     if check_sharding and accelerator.num_processes > 1:
         require_sharding(loader)
     prepared = PreparedLoader(loader, accelerator)

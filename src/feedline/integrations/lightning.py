@@ -68,7 +68,7 @@ class ExactResume(_lightning.Callback):  # type: ignore[misc]
         self.on_train_end(trainer, pl_module)
 
 
-def _fit(trainer: Any) -> "_Fit | None":
+def _fit(trainer: Any) -> _Fit | None:
     fit = getattr(trainer.fit_loop, _SEAM, None)
     return fit if isinstance(fit, _Fit) and trainer.state.fn == "fit" else None
 

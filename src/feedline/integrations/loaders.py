@@ -17,5 +17,5 @@ def is_endless(loader: Any) -> bool:
 def length_of(loader: Any) -> int | None:
     try:
         return len(loader)
-    except (TypeError, NotImplementedError):
+    except TypeError, NotImplementedError:
         return None

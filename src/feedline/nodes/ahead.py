@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import Any
 
 from feedline.errors import StateError, without_our_frames
 from feedline.nodes.base import BaseNode, State
 from feedline.runtime.pickling import dump_error, dump_reply
 from feedline.runtime.threads import join_threads, start_thread
 
-Entry: TypeAlias = tuple[int, Any]  # an element and its number
+type Entry = tuple[int, Any]  # an element and its number
 
 
 @dataclass
@@ -32,7 +32,7 @@ def _load_failure(data: bytes) -> Failure:
     return Failure(pickle.loads(data))
 
 
-def when_dropped(owner: object, action: Callable[[], object]) -> "weakref.finalize[Any, Any]":
+def when_dropped(owner: object, action: Callable[[], object]) -> weakref.finalize[Any, Any]:
     """Only in this process: a forked one has a copy of the owner, but not its threads and workers."""
     pid = os.getpid()
     return weakref.finalize(owner, lambda: os.getpid() == pid and action())

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from feedline.errors import StateError
 
-T = TypeVar("T", covariant=True)
-State: TypeAlias = dict[str, Any]
+T = TypeVar("T", covariant=True)  # torchdata.nodes exports one, for nodes of your own
+type State = dict[str, Any]
 
 VERSION = 1
 
@@ -20,7 +20,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state_dict: State) -> None: ...
 
 
-class BaseNode(Iterator[T]):
+class BaseNode[T](Iterator[T]):
     """Subclasses define `reset`, which calls this one, `next` and `get_state`."""
 
     __has_been_reset = False
@@ -75,7 +75,7 @@ def is_unordered(node: Any) -> bool:
     return False
 
 
-class Loader(Generic[T]):
+class Loader[T]:
     """Each pass resets `root`. After `load_state_dict` the next pass goes on from the state instead.
 
     If nothing is left there, that pass is the whole next epoch, unless `restart_on_stop_iteration` is false.
@@ -87,7 +87,7 @@ class Loader(Generic[T]):
         self._loaded: State | None = None
         self._is_fresh = self._was_reset = False
 
-    def __iter__(self) -> "_Pass[T]":
+    def __iter__(self) -> _Pass[T]:
         if self._loaded:
             self._pass.reset(self._loaded)
             if self.restart_on_stop_iteration and not self._pass.has_next():
@@ -117,7 +117,7 @@ def _check(state: State) -> None:
         raise StateError(f"This is not a state of format {VERSION} from feedline.nodes.Loader.state_dict().")
 
 
-class _Pass(BaseNode[T]):
+class _Pass[T](BaseNode[T]):
     """What `iter(loader)` gives: a node with the loader's state, which can look one element ahead."""
 
     def __init__(self, root: BaseNode[T]) -> None:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from feedline.errors import CannotTravel, WorkerError
 from feedline.nodes.ahead import Failure
+from feedline.runtime import host
 from feedline.runtime.pickling import dump_by_name
 from feedline.runtime.pinned import PinnedProcess, Raised, close_all
 from feedline.runtime.processes import cause_of_death
@@ -21,8 +22,7 @@ from feedline.stages.generators import seed_globals
 
 
 def should_fork(context: str | None) -> bool:
-    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return (context or default) == "fork" and not multiprocessing.current_process().daemon
+    return (context or host.start_method()) == "fork" and not multiprocessing.current_process().daemon
 
 
 class ForkedPool:

@@ -10,7 +10,7 @@ from feedline.arguments import one_of, optional_count, whole_number
 from feedline.errors import StateError
 from feedline.extras import require
 from feedline.nodes.ahead import Prefetch, ReadAhead, when_dropped
-from feedline.nodes.base import BaseNode, State, T, is_unordered
+from feedline.nodes.base import BaseNode, State, is_unordered
 from feedline.nodes.forks import ForkedPool, should_fork
 from feedline.nodes.mapping import CallEach, MapAhead, Options
 from feedline.nodes.transforms import Mapper, call
@@ -25,7 +25,7 @@ _GRACE_SECONDS = 1.0
 _PATIENCE_SECONDS = 600.0
 
 
-class _Ahead(BaseNode[T]):
+class _Ahead[T](BaseNode[T]):
     """No thread refers to the node, so dropping the node ends them."""
 
     def __init__(self, source: BaseNode[Any], snapshot_frequency: int) -> None:
@@ -55,12 +55,12 @@ class _Ahead(BaseNode[T]):
         return self._epoch.state()
 
 
-def _stop(reference: "weakref.ref[ReadAhead]") -> None:
+def _stop(reference: weakref.ref[ReadAhead]) -> None:
     if epoch := reference():
         epoch.stop(_GRACE_SECONDS)
 
 
-class Prefetcher(_Ahead[T]):
+class Prefetcher[T](_Ahead[T]):
     """Keeps up to `prefetch_factor` elements ready. The source's state is taken every `snapshot_frequency`."""
 
     def __init__(self, source: BaseNode[T], prefetch_factor: int, snapshot_frequency: int = 1) -> None:
@@ -71,7 +71,7 @@ class Prefetcher(_Ahead[T]):
         return Prefetch(self.source, 1 if unordered else self.snapshot_frequency, state, self.prefetch_factor)
 
 
-class PinMemory(Prefetcher[T]):
+class PinMemory[T](Prefetcher[T]):
     """Copies tensors to page-locked memory in the background. Without an accelerator they pass unchanged."""
 
     def __init__(self, source: BaseNode[T], pin_memory_device: str = "", snapshot_frequency: int = 1) -> None:
@@ -86,7 +86,7 @@ def _pinned(device: int, element: Any) -> Any:
     return require("torch.utils.data._utils.pin_memory", "torch").pin_memory(element)
 
 
-class ParallelMapper(_Ahead[T]):
+class ParallelMapper[T](_Ahead[T]):
     """`map_fn` on threads or in processes. A worker that dies is replaced.
 
     At most `max_concurrent` elements (or groups of `prebatch`) are read and not yet handed out. Without it,

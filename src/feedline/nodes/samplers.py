@@ -8,7 +8,7 @@ from typing import Any
 from feedline.arguments import one_of, whole_number
 from feedline.errors import StateError
 from feedline.extras import require
-from feedline.nodes.base import BaseNode, State, T
+from feedline.nodes.base import BaseNode, State
 
 _DRAWS_AT_ONCE = 1000  # as torchdata, whose choices these are under the same seed
 
@@ -20,7 +20,7 @@ class StopCriteria:
     CYCLE_FOREVER = "CYCLE_FOREVER"
 
 
-class _Sampler(BaseNode[T]):
+class _Sampler[T](BaseNode[T]):
     """Subclasses say whose turn it is; this decides what happens when a source ends."""
 
     def __init__(self, source_nodes: Mapping[str, BaseNode[Any]], stop_criteria: str) -> None:
@@ -89,7 +89,7 @@ class MultiNodeRoundRobinSampler(_Sampler[Any]):
         return {"dataset_key": name, "data": element} if self.tag_output else element
 
 
-class MultiNodeWeightedSampler(_Sampler[T]):
+class MultiNodeWeightedSampler[T](_Sampler[T]):
     """Draws a source for each element. The draws differ by rank and by epoch."""
 
     def __init__(

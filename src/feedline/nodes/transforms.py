@@ -8,12 +8,12 @@ from typing import Any
 from feedline.arguments import optional_count, whole_number
 from feedline.errors import StateError
 from feedline.extras import require
-from feedline.nodes.base import BaseNode, State, T, is_unordered
+from feedline.nodes.base import BaseNode, State, is_unordered
 from feedline.order.seeds import combine, digest
 from feedline.stages.values import detached
 
 
-class _OnSource(BaseNode[T]):
+class _OnSource[T](BaseNode[T]):
     SOURCE_KEY = "source"
 
     def __init__(self, source: BaseNode[Any]) -> None:
@@ -47,11 +47,11 @@ def _copy(element: Any) -> Any:
     """For an element that a state holds too: later nodes may change theirs in place."""
     try:
         return detached(element)
-    except (TypeError, RuntimeError):  # an open file, say; no checkpoint can hold that either
+    except TypeError, RuntimeError:  # an open file, say; no checkpoint can hold that either
         return element
 
 
-class Mapper(_OnSource[T]):
+class Mapper[T](_OnSource[T]):
     def __init__(self, source: BaseNode[Any], map_fn: Callable[[Any], T]) -> None:
         super().__init__(source)
         self.map_fn = map_fn
@@ -61,7 +61,7 @@ class Mapper(_OnSource[T]):
         return result
 
 
-class Filter(_OnSource[T]):
+class Filter[T](_OnSource[T]):
     def __init__(self, source_node: BaseNode[T], filter_fn: Callable[[T], object]) -> None:
         super().__init__(source_node)
         self.filter_fn = filter_fn
@@ -73,7 +73,7 @@ class Filter(_OnSource[T]):
         return element
 
 
-class Batcher(_OnSource[list[T]]):
+class Batcher[T](_OnSource[list[T]]):
     def __init__(self, source: BaseNode[T], batch_size: int, drop_last: bool = True) -> None:
         super().__init__(source)
         self.batch_size, self.drop_last = whole_number("batch_size", batch_size, 1), drop_last
@@ -93,7 +93,7 @@ def Collator(
     return Mapper(Batcher(source, batch_size, drop_last), collate_fn)
 
 
-class Unbatcher(_OnSource[T]):
+class Unbatcher[T](_OnSource[T]):
     """Resumes by reading the open batch again. If that might be another batch, the state holds it instead."""
 
     def __init__(self, source: BaseNode[Sequence[T]]) -> None:
@@ -128,7 +128,7 @@ class Unbatcher(_OnSource[T]):
         return {"source": self.source.state_dict(), "given": 0}
 
 
-class Header(_OnSource[T]):
+class Header[T](_OnSource[T]):
     """The first `n` elements of each epoch."""
 
     def __init__(self, source_node: BaseNode[T], n: int) -> None:
@@ -150,7 +150,7 @@ class Header(_OnSource[T]):
         return {**super().get_state(), "given": self._given}
 
 
-class Cycler(_OnSource[T]):
+class Cycler[T](_OnSource[T]):
     """`max_cycles` passes over the source, or endless ones. It ends if a pass is empty."""
 
     def __init__(self, source_node: BaseNode[T], max_cycles: int | None = None) -> None:
@@ -176,7 +176,7 @@ class Cycler(_OnSource[T]):
         return {**super().get_state(), "cycle": self._cycle}
 
 
-class Shuffler(_OnSource[T]):
+class Shuffler[T](_OnSource[T]):
     """Gives a random one of `buffer_size` elements, anew in each epoch. Its state holds the buffer."""
 
     def __init__(self, source_node: BaseNode[T], buffer_size: int, seed: int | None = None) -> None:

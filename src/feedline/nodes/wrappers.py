@@ -8,7 +8,7 @@ from typing import Any
 from feedline.dataset import Dataset
 from feedline.errors import StateError
 from feedline.loader import Loader
-from feedline.nodes.base import BaseNode, State, T
+from feedline.nodes.base import BaseNode, State
 from feedline.nodes.transforms import Mapper
 from feedline.stages.iterate import is_stateful
 from feedline.stages.values import detached
@@ -41,7 +41,7 @@ class _Epochs:
         self._epoch, self._restored, self._begun = state["epoch"], True, True
 
 
-class IterableWrapper(BaseNode[T]):
+class IterableWrapper[T](BaseNode[T]):
     """Resumes through the iterable's `state_dict` and `load_state_dict`, or else by replaying it."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
@@ -53,7 +53,7 @@ class IterableWrapper(BaseNode[T]):
         super().reset(initial_state)
         try:
             self._length: int | None = len(self._source)
-        except (TypeError, NotImplementedError):
+        except TypeError, NotImplementedError:
             self._length = None
         if initial_state and initial_state["length"] != self._length:
             raise StateError(f"The state is of {initial_state['length']} elements, and there are now {self._length}.")
@@ -148,7 +148,7 @@ def _generator_of(sampler: Any) -> Any:
     )
 
 
-class SamplerWrapper(IterableWrapper[T]):
+class SamplerWrapper[T](IterableWrapper[T]):
     """Also calls the sampler's `set_epoch`, if it has one, before each pass."""
 
     def __init__(

@@ -22,7 +22,7 @@ class Layout:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def rows(self, which: Indices) -> "Layout":
+    def rows(self, which: Indices) -> Layout:
         stretches, bounds = spread(self.bounds[which], self.bounds[which + 1] - self.bounds[which])
         return Layout(bounds, self.samples[stretches], self.starts[stretches], self.stops[stretches])
 

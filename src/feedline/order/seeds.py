@@ -2,14 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Indices: TypeAlias = NDArray[np.int64]
+type Indices = NDArray[np.int64]
 # One 64-bit word for all elements (an int), or one for each (an array of uint64). The same arithmetic serves both.
-Words: TypeAlias = Any
+type Words = Any
 
 MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
@@ -60,14 +60,14 @@ class Scope:
         """The key for a stage that reorders: under a split, every epoch has the first one's order."""
         return (replace(self, epoch=0) if self.order_is_fixed else self).key(seed)
 
-    def select(self, which: NDArray[Any]) -> "Scope":
+    def select(self, which: NDArray[Any]) -> Scope:
         """The scope of `indices[which]`, for a stage that splits or widens a request."""
         return self if isinstance(self.epoch, int) else replace(self, epoch=self.epoch[which])
 
-    def inside(self, name: str | int) -> "Scope":
+    def inside(self, name: str | int) -> Scope:
         """The scope of one input of a mix, or of one lane."""
         return Scope(self.epoch, digest(self.salt, name), self.order_is_fixed)
 
-    def repeated(self, times: int | None, passes: Words) -> "Scope":
+    def repeated(self, times: int | None, passes: Words) -> Scope:
         """Each pass of a repeat is an epoch of its own to the stages before it."""
         return replace(self, epoch=((self.epoch * (times or GOLDEN) & MASK) + passes) & MASK)

@@ -23,7 +23,7 @@ class Segment:
     owner: object  # frees the memory when it is collected
     number: int = 0  # by which a worker and its loader both know it; 0 if they do not
     last_used: int = 0
-    lease: "Callable[[], Lease | None]" = lambda: None  # the arena's current one, held weakly
+    lease: Callable[[], Lease | None] = lambda: None  # the arena's current one, held weakly
 
 
 class Lease:

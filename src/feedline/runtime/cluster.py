@@ -36,7 +36,7 @@ _WORTH_SHARING = 64 << 20  # Ray shares only read-only memory, so each worker ge
 class Cluster:
     """A hold on this process's connection to Ray. One that loaders have made ends with the last of their holds."""
 
-    _holds: ClassVar[set["Cluster"]] = set()
+    _holds: ClassVar[set[Cluster]] = set()
     _lock = threading.RLock()
     _is_ours = False
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from feedline.extras import require
 from feedline.runtime import host
@@ -18,7 +18,7 @@ from feedline.runtime.threads import ThreadPool
 from feedline.stages.chunks import Chunk, Op
 from feedline.stages.map import Call
 
-Method: TypeAlias = Literal["auto", "thread", "process", "ray"]
+type Method = Literal["auto", "thread", "process", "ray"]
 
 _LARGEST_TASK = 8 << 20
 _SLOWER_THAN_A_START = 0.1  # seconds

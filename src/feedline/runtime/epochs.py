@@ -23,9 +23,7 @@ class Delivery:
     point_after: Callable[[int], Point]
 
 
-def deliveries(
-    plan: Plan, run: Run, start: Point, convert: Callable[[Any], Any] | None
-) -> Generator[Delivery, None, None]:
+def deliveries(plan: Plan, run: Run, start: Point, convert: Callable[[Any], Any] | None) -> Generator[Delivery]:
     # Epochs are joined before they are cut into tasks, so that the next is under way as this one ends.
     for piece in run.compute(_iterated_epoch(plan, run, start) if plan.iterates else _epochs(plan, run, start)):
         batches = rows(piece.chunk.compute(Work()))

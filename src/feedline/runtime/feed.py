@@ -59,7 +59,7 @@ def _has_room(most: int, most_bytes: int, sizes: list[int]) -> bool:
     return few and after <= most_bytes
 
 
-def _sent(source: Generator[Delivery, None, None], route: Route) -> Generator[Delivery, None, None]:
+def _sent(source: Generator[Delivery], route: Route) -> Generator[Delivery]:
     """One batch to a delivery, each sent to the device only when it is asked for."""
     assert route.send
     try:
@@ -102,7 +102,7 @@ class _Claiming:
 
 
 class _Foreground:
-    def __init__(self, run: Run, source: Generator[Delivery, None, None]) -> None:
+    def __init__(self, run: Run, source: Generator[Delivery]) -> None:
         self.get, self.cancel, self._source = source.__next__, run.stop, source
 
     def start(self) -> None:
@@ -115,14 +115,12 @@ class _Foreground:
 
 
 class _Background:
-    def __init__(
-        self, run: Run, source: Generator[Delivery, None, None], has_room: Callable[[list[int]], bool], name: str
-    ) -> None:
+    def __init__(self, run: Run, source: Generator[Delivery], has_room: Callable[[list[int]], bool], name: str) -> None:
         self._run, self._has_room, self._name = run, has_room, name
         self._waiting: deque[tuple[Delivery | BaseException, int]] = deque()
         self._changed = threading.Condition()
         self._cancelled = False
-        self._source: Generator[Delivery, None, None] | None = source
+        self._source: Generator[Delivery] | None = source
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -136,7 +134,7 @@ class _Background:
             self.start()
         return self._take(self._run.watch)
 
-    def drain(self) -> Generator[Delivery, None, None]:
+    def drain(self) -> Generator[Delivery]:
         """For another feed. There is no timeout here: time counts only while the user waits."""
         self.start()
         while True:
@@ -171,7 +169,7 @@ class _Background:
     def _may_go_on(self) -> bool:
         return self._has_room([size for _, size in self._waiting]) or self._cancelled
 
-    def _drive(self, source: Generator[Delivery, None, None]) -> None:
+    def _drive(self, source: Generator[Delivery]) -> None:
         try:
             for delivery in source:
                 self._put(delivery, estimate_bytes(delivery.batches))

@@ -1,5 +1,6 @@
 """What this machine offers. All that differs between platforms is decided here."""
 
+import multiprocessing
 import os
 import sys
 
@@ -12,10 +13,19 @@ def is_tuned() -> bool:
 
 
 def has_gil() -> bool:
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+    return sys._is_gil_enabled()
+
+
+def start_method() -> str:
+    """For torch's and torchdata's interfaces, whose users' datasets often work only under a fork.
+
+    Python's default, forkserver, cannot be told from a choice of it: making any lock fixes the default in place.
+    """
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return "fork" if method == "forkserver" and sys.platform == "linux" else method
 
 
 def default_workers() -> int:
     """This rank's share of the cores that the process may use."""
-    cores = len(os.sched_getaffinity(0)) if is_tuned() else os.cpu_count() or 1
+    cores = os.process_cpu_count() or 1
     return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MOST_WORKERS))

@@ -3,11 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from feedline.stages.values import children, is_structure, rebuild
 
-Path: TypeAlias = tuple[Any, ...]  # the keys, indices and field names that lead to a leaf
+type Path = tuple[Any, ...]  # the keys, indices and field names that lead to a leaf
 
 
 def map_leaves(function: Callable[[Any, Path], Any], value: Any, path: Path = ()) -> Any:

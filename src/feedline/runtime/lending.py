@@ -7,7 +7,7 @@ from bisect import bisect_right, insort
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from feedline.runtime.arena import SMALLEST, Arena, Lease, Segment
 from feedline.runtime.channel import Channel
 from feedline.runtime.pickling import BufferCallback
-from feedline.runtime.shared import Mapping, map_memory, new_memory
+from feedline.runtime.shared import live_mappings, map_memory, new_memory
 
-Loan: TypeAlias = tuple[int, int, int, int]  # token, segment, offset and size
+type Loan = tuple[int, int, int, int]  # token, segment, offset and size
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530
 
@@ -124,5 +124,5 @@ class Borrower:
             for token, segment in segments.items()
         }
         views = [whole[token][offset : offset + size] for token, _, offset, size in loans]
-        crowded = len(Mapping.live) >= _MOST_MAPPINGS
+        crowded = len(live_mappings) >= _MOST_MAPPINGS
         return pickle.loads(data, buffers=[view.copy() for view in views] if crowded else views)

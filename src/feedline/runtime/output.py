@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from feedline.runtime.jax_arrays import check_places, jax_converter
 from feedline.runtime.leaves import Path, map_leaves
 from feedline.stages.stage import Stage
 
-Output: TypeAlias = Literal["numpy", "torch", "jax"]
+type Output = Literal["numpy", "torch", "jax"]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from feedline.errors import CannotTravel
@@ -30,9 +30,9 @@ from feedline.stages.chunks import Allocate
 
 # Runs in the worker, and gives the function that answers each request with any number of replies.
 # It gets memory for batches, and a function that sends a reply at once.
-Server: TypeAlias = Callable[[Allocate, Callable[[Any], None]], Callable[[Any], Iterator[Any]]]
+type Server = Callable[[Allocate, Callable[[Any], None]], Callable[[Any], Iterator[Any]]]
 # Gets replies on a background thread, with the seconds and bytes that they took together.
-Deliver: TypeAlias = Callable[[list[Any], float, int], None]
+type Deliver = Callable[[list[Any], float, int], None]
 
 SPARE_BYTES = 1 << 28
 _GRACE_SECONDS = 2.0  # to finish a batch: killed half-way, a worker might hold one of the user's locks
@@ -183,7 +183,7 @@ class PinnedProcess:
             while True:
                 (_, seconds, size, packed), _ = self._borrower.receive()
                 self._deliver([self._borrower.load(*reply) for reply in packed], seconds, size)
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             self._deliver([Died()], 0, 0)
         except Exception as error:
             error.add_note("While receiving a batch from a worker.")

@@ -102,7 +102,7 @@ def parse_state(state: Mapping[str, Any]) -> dict[str, Point]:
     if isinstance(version, int) and version > VERSION:
         raise StateError(f"The state has format {version}; this feedline reads {VERSION}. Upgrade feedline.")
     places = state.get("ranks", {ALL_RANKS: state}) if version == VERSION else None
-    if not (isinstance(places, Mapping) and places and all(map(_is_place, places, places.values()))):
+    if not (isinstance(places, Mapping) and places and all(map(_is_place, places, places.values(), strict=True))):
         raise StateError("This is not a state from fl.Loader.state_dict(), or some of its keys are missing.")
     try:
         json.loads(state["pipeline"])

@@ -88,7 +88,7 @@ class _Minder(Minder):
         try:
             if not self._stopped and HELLO in iter(process.stdout.readline, b""):  # type: ignore[union-attr]
                 self._serve(_Link(channel))
-        except (EOFError, BrokenPipeError):
+        except EOFError, BrokenPipeError:
             pass
         finally:
             _kill(process)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakSet
 
 from feedline.errors import CannotTravel
@@ -25,8 +25,6 @@ from feedline.stages.generators import GlobalGenerators
 from feedline.stages.pieces import Piece
 from feedline.stages.stage import Context, Stage
 from feedline.stages.values import estimate_bytes, rows
-
-T = TypeVar("T")
 
 _TASKS_PER_WORKER = 2  # one running and one waiting, so that a worker never waits for the loader
 
@@ -82,7 +80,7 @@ class Run:
         if failure:
             raise failure
 
-    def read_ahead(self, blocks: Iterator[T], what: str, mostly_waits: bool = False) -> Iterator[T]:
+    def read_ahead[T](self, blocks: Iterator[T], what: str, mostly_waits: bool = False) -> Iterator[T]:
         if not self._settings.workers:
             return blocks
         self._readers.add(reading := threading.Lock())
@@ -216,13 +214,13 @@ class Run:
         if flight.task:
             flight.task.cancel()
 
-    def _track(self, future: T) -> T:
+    def _track[T](self, future: T) -> T:
         assert isinstance(future, Future)
         self._under_way[future] = None
         future.add_done_callback(self._under_way.pop)
         return future
 
-    def _result(self, future: Future[T], whereabouts: Callable[[], str]) -> T:
+    def _result[T](self, future: Future[T], whereabouts: Callable[[], str]) -> T:
         self.report(whereabouts)
         if not self.in_background:
             self.watch(partial(_is_done_within, future))

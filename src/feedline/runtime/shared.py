@@ -4,32 +4,20 @@ import ctypes
 import mmap
 import os
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
 
 from feedline.runtime.arena import Segment
 
 
 @cache
 def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
+    return ctypes.CDLL(None, use_errno=True)
 
 
-class Mapping:
-    """Through libc, because `mmap.mmap` keeps a descriptor open and users may keep thousands of batches."""
-
-    live: ClassVar[set[int]] = set()
-
-    def __init__(self, address: int, size: int) -> None:
-        self._address, self._size, self._unmap = address, size, _libc().munmap
-        self.live.add(address)
-
-    def __del__(self) -> None:
-        self.live.discard(self._address)
-        self._unmap(self._address, self._size)
+live_mappings: WeakSet[mmap.mmap] = WeakSet()
 
 
 def new_memory(size: int) -> int:
@@ -38,22 +26,17 @@ def new_memory(size: int) -> int:
     # Through libc, because conda's Python is built without os.memfd_create.
     descriptor: int = _libc().memfd_create(b"feedline", close_on_exec)
     if descriptor < 0:
-        raise _failure("make", size)
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot make {size} bytes of shared memory: {os.strerror(code)}")
     os.ftruncate(descriptor, size)
     return descriptor
 
 
 def map_memory(descriptor: int, size: int, copy_on_write: bool = False) -> Segment:
-    sharing = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise _failure("map", size)
-    return Segment(address, size, Mapping(address, size))
-
-
-def _failure(verb: str, size: int) -> OSError:
-    code = ctypes.get_errno()
-    return OSError(code, f"Cannot {verb} {size} bytes of shared memory: {os.strerror(code)}")
+    """The mapping keeps no descriptor, because users may keep thousands of batches."""
+    mapping = mmap.mmap(descriptor, size, mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED, trackfd=False)
+    live_mappings.add(mapping)
+    return Segment(np.frombuffer(mapping, np.uint8).ctypes.data, size, mapping)
 
 
 def die_with_parent() -> None:

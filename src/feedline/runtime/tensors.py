@@ -19,7 +19,7 @@ def reduce_tensor(tensor: Any) -> Any:
         return _as_subclass, (tensor.as_subclass(torch.Tensor), kind, tensor.__dict__)
     try:
         array = tensor.numpy()
-    except (TypeError, RuntimeError):
+    except TypeError, RuntimeError:
         is_plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_nested)
         if is_plain and tensor.is_floating_point() and tensor.itemsize <= 2:  # NumPy lacks the type, but moves its bits
             return _viewed, (tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8), tensor.dtype)

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,7 @@ from feedline.runtime.threads import start_thread
 from feedline.stages.chunks import Chunk, Work
 from feedline.stages.generators import seed_globals
 
-Message: TypeAlias = tuple[tuple[Any, ...], bytes]
+type Message = tuple[tuple[Any, ...], bytes]
 
 
 class Port(Protocol):

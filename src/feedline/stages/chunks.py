@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,13 +18,11 @@ from feedline.order.ranges import spread
 from feedline.order.seeds import Indices
 from feedline.stages.values import Fields, Selection, Values, concatenate, estimate_bytes, pick
 
-T = TypeVar("T")
-
 _STRIP_BYTES = 1 << 24
 
 # Says where element `i` came from, such as its file and key. It holds no data, so it may outlive its chunk.
-Namer: TypeAlias = Callable[[int], str]
-Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
+type Namer = Callable[[int], str]
+type Allocate = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 
 @dataclass
@@ -36,7 +34,7 @@ class Work:
     one_by_one: bool = False
     arrays: list[NDArray[Any]] = field(default_factory=list)
     copies_dicts: bool = False
-    current: "tuple[Chunk, int, list[Any]] | None" = None
+    current: tuple[Chunk, int, list[Any]] | None = None
     kept: list[tuple[Any, Indices, list[Any]]] = field(default_factory=list)  # for caches
     made: dict[Any, Any] = field(default_factory=dict)
 
@@ -44,12 +42,12 @@ class Work:
         self.arrays.append(self.new_array(shape, dtype))
         return self.arrays[-1]
 
-    def begin(self, chunk: "Chunk", first: int = 0) -> list[Any]:
+    def begin(self, chunk: Chunk, first: int = 0) -> list[Any]:
         """The list for results from `first` on. Its length tells which element failed or hangs, at no cost."""
         self.current = (chunk, first, [])
         return self.current[2]
 
-    def once(self, name: str, make: Callable[[int], T]) -> T:
+    def once[T](self, name: str, make: Callable[[int], T]) -> T:
         """`make(count)`, made once for all the `count` elements that the current op works on."""
         assert self.current
         if (key := (self.current[0], name)) not in self.made:
@@ -78,7 +76,7 @@ class Chunk:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def take(self, which: Selection) -> "Chunk":
+    def take(self, which: Selection) -> Chunk:
         raise NotImplementedError
 
     def compute(self, work: Work) -> Values:
@@ -87,14 +85,14 @@ class Chunk:
     def namer(self) -> Namer:
         raise NotImplementedError
 
-    def inputs(self) -> Sequence["Chunk"]:
+    def inputs(self) -> Sequence[Chunk]:
         return ()
 
     def fed_by(self, number: int, failed: Indices) -> Indices:
         """The elements here that need the elements `failed` of input `number`."""
         return failed
 
-    def walk(self) -> Iterator["Chunk"]:
+    def walk(self) -> Iterator[Chunk]:
         yield self
         for chunk in self.inputs():
             yield from chunk.walk()

@@ -84,7 +84,7 @@ def columns_of(samples: list[Any], kinds: set[type], path: str) -> dict[Any, lis
             columns = dict(enumerate(map(list, zip(*map(children, samples), strict=True))))
         else:
             raise TypeError
-    except (LookupError, TypeError, ValueError):
+    except LookupError, TypeError, ValueError:
         other = next(sample for sample in samples if _outline(sample) != _outline(first))
         raise ValueError(
             f"Cannot batch {_field(path)}: one is {_outline(first)} and another {_outline(other)}"
@@ -152,7 +152,7 @@ def _stack_tensors(tensors: list[Any], work: Work, path: str) -> Any:
     torch = sys.modules["torch"]
     try:
         arrays = [tensor.numpy() for tensor in tensors]
-    except (TypeError, RuntimeError):  # bfloat16, another device, or part of a graph
+    except TypeError, RuntimeError:  # bfloat16, another device, or part of a graph
         _require_one_shape(tensors, path)
         return torch.stack(tensors)
     batch = _stack(arrays, work, path, tensors)

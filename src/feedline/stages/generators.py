@@ -18,7 +18,7 @@ class GlobalGenerators:
     torch: bytes | None = None
 
     @classmethod
-    def save(cls) -> "GlobalGenerators":
+    def save(cls) -> GlobalGenerators:
         return cls(random.getstate(), np.random.get_state(), _torch_state())
 
     def restore(self) -> None:
@@ -32,9 +32,11 @@ class GlobalGenerators:
     def have_moved(self) -> bool:
         now = self.save()
         same_torch = self.torch is None or self.torch == now.torch
-        return not (same_torch and self.python == now.python and all(map(np.array_equal, self.numpy, now.numpy)))
+        return not (
+            same_torch and self.python == now.python and all(map(np.array_equal, self.numpy, now.numpy, strict=False))
+        )
 
-    def then(self, later: "GlobalGenerators") -> "GlobalGenerators":
+    def then(self, later: GlobalGenerators) -> GlobalGenerators:
         return GlobalGenerators(later.python or self.python, later.numpy or self.numpy, later.torch or self.torch)
 
 

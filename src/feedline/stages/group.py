@@ -35,7 +35,7 @@ class Group(StreamOperator):
         cursor, wanted = Measured(self.parent, self.key, inner, context.reaching(horizon)), 2
         while available := cursor.fill(wanted):
             keys = cursor.measures.tolist()
-            ends = np.flatnonzero(np.fromiter(map(ne, keys, keys[1:]), bool, available - 1)) + 1
+            ends = np.flatnonzero(np.fromiter(map(ne, keys, keys[1:], strict=False), bool, available - 1)) + 1
             if not len(ends) and available < wanted:
                 cursor.raise_if_failed()
                 ends = np.array([available])

@@ -3,12 +3,12 @@
 A resume reads that stretch again, so up to its end a mix must keep the weights that it had.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from feedline.stages.pieces import Position
 
 # For each mix, by its tag: the elements that it has given, and the weights that it has used.
-Horizon: TypeAlias = dict[str, list[Any]]
+type Horizon = dict[str, list[Any]]
 
 TAG = "mix:"
 

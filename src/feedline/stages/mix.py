@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from feedline.stages.pieces import Cursor, Piece, Position, weave
 from feedline.stages.stage import Context, Stage
 
 # The weights of an epoch so far: `[first element, [[name, weight], ...]]` for each time that they were set.
-Schedule: TypeAlias = list[list[Any]]
+type Schedule = list[list[Any]]
 
 _LARGEST_PIECE = 8192
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,8 +19,8 @@ from feedline.stages.pieces import Mark, Piece, Position
 from feedline.stages.stage import Context, Operator, StreamOperator
 from feedline.stages.window import Windowed
 
-PackMethod: TypeAlias = Literal["best_fit", "first_fit", "concat"]
-Overflow: TypeAlias = Literal["error", "split", "truncate", "drop"]
+type PackMethod = Literal["best_fit", "first_fit", "concat"]
+type Overflow = Literal["error", "split", "truncate", "drop"]
 
 _log = logging.getLogger("feedline")
 

@@ -77,7 +77,7 @@ class Cut(_RowOp):
         samples, fields = samples[:], [field for field, _ in self.format.lengths]
         done.clear()
         if len(wrong := np.flatnonzero((sizes != extras[2]).any(axis=1))):
-            done += samples[: (at := wrong[0])]
+            done += samples[: (at := int(wrong[0]))]
             raise ValueError(f"sizes= gives this sample the lengths {extras[2][at]}, and it has {sizes[at]}.")
         for at in np.flatnonzero((extras[1] - extras[0] != sizes).any(axis=1)).tolist():
             spans = zip(fields, extras[0][at].tolist(), extras[1][at].tolist(), strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,10 @@ from feedline.order.seeds import Indices
 from feedline.stages.chunks import Chunk, join
 
 # Where a stage is in an epoch: a small value that JSON can hold. None is the start.
-Position: TypeAlias = Any
+type Position = Any
 # `mark(k)` is the position after a piece's first `k` elements, from 1 on. It is called only when a state
 # is taken, and long after the piece was made, so it must hold neither data nor anything that changes.
-Mark: TypeAlias = Callable[[int], Position]
+type Mark = Callable[[int], Position]
 
 
 @dataclass(slots=True)
@@ -37,14 +37,14 @@ class Piece:
         """What tells this piece's elements apart to a random stage."""
         return self.indices() if self.kept_ids is None else self.kept_ids
 
-    def cut(self, first: int, stop: int) -> "Piece":
+    def cut(self, first: int, stop: int) -> Piece:
         if first == 0 and stop >= len(self):
             return self
         which, mark = slice(first, stop), self.mark
         ids = None if self.kept_ids is None else self.kept_ids[which]
         return Piece(self.chunk.take(which), self.start + first, lambda k: mark(first + k), ids)
 
-    def holding(self, chunk: Chunk) -> "Piece":
+    def holding(self, chunk: Chunk) -> Piece:
         return Piece(chunk, self.start, self.mark, self.kept_ids)
 
 

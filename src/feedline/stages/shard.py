@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from feedline.stages.pieces import Piece, Position, grouped_mark, whole_groups
 from feedline.stages.stage import Context, Operator, scan
 from feedline.stages.values import Fields, Values
 
-Remainder: TypeAlias = Literal["drop", "pad", "uneven"]
+type Remainder = Literal["drop", "pad", "uneven"]
 
 
 class _Flag(Op):

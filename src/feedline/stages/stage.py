@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import add
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from feedline.order.seeds import Indices, Scope
 from feedline.stages.chunks import Chunk
 from feedline.stages.horizon import Horizon, merge_horizons
 from feedline.stages.pieces import Piece, Position
-
-T = TypeVar("T")
 
 _FIRST_BLOCK = 64
 _BLOCK = 8192  # index arithmetic is 40 times as fast in blocks of this size as in blocks of 64
@@ -34,7 +32,7 @@ class Runtime(Protocol):
         If `tolerant`, an element that fails comes as a piece of its own, which `failure_in` recognises.
         """
 
-    def read_ahead(self, blocks: Iterator[T], what: str, mostly_waits: bool = False) -> Iterator[T]:
+    def read_ahead[T](self, blocks: Iterator[T], what: str, mostly_waits: bool = False) -> Iterator[T]:
         """Advances `blocks` on another thread, where there is one."""
 
     def report(self, whereabouts: Callable[[], str]) -> None:
@@ -52,17 +50,17 @@ class Context:
     tolerant: bool = False  # a later stage skips failures, so they should flow on
     side_by_side: bool = False  # other inputs are being read too, so a slow source should not hold them up
 
-    def wider(self, factor: int) -> "Context":
+    def wider(self, factor: int) -> Context:
         return replace(self, stride=self.stride * factor, needed=self.needed * factor)
 
-    def inside(self, name: str | int, scope: Scope | None = None) -> "Context":
+    def inside(self, name: str | int, scope: Scope | None = None) -> Context:
         """For one of several inputs, which draws on its own unless it is given a `scope`."""
         return replace(self, scope=scope or self.scope.inside(name), path=f"{self.path}/{name}")
 
-    def reaching(self, horizon: Horizon) -> "Context":
+    def reaching(self, horizon: Horizon) -> Context:
         return replace(self, horizon=merge_horizons(self.horizon, horizon)) if horizon else self
 
-    def within(self, scope: Scope) -> "Context":
+    def within(self, scope: Scope) -> Context:
         return replace(self, scope=scope)
 
 
@@ -70,12 +68,12 @@ class Stage:
     """An indexed stage defines `get`, a stream `open`. One that defines both yields the same either way."""
 
     @property
-    def branches(self) -> dict[str, "Stage"]:
+    def branches(self) -> dict[str, Stage]:
         """Its inputs by name, other than an operator's parent."""
         return {}
 
     @property
-    def inputs(self) -> tuple["Stage", ...]:
+    def inputs(self) -> tuple[Stage, ...]:
         return tuple(self.branches.values())
 
     @property
@@ -136,7 +134,7 @@ class Stage:
         """The position of an indexed stage before element `index`."""
         return index
 
-    def walk(self) -> Iterator["Stage"]:
+    def walk(self) -> Iterator[Stage]:
         yield self
         for stage in self.inputs:
             yield from stage.walk()

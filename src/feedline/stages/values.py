@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import setitem
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from feedline.order.seeds import Indices
 
 # A list of elements, an array or tensor whose rows are the elements, or one of the classes below.
-Values: TypeAlias = Any
-Selection: TypeAlias = slice | Indices
+type Values = Any
+type Selection = slice | Indices
 
 _SAMPLED = 5
 _OBJECT_BYTES = 40
@@ -44,7 +44,7 @@ class Fields:
     def __len__(self) -> int:
         return len(next(iter(children(self.columns))))
 
-    def each(self, function: Callable[[Values], Values]) -> "Fields":
+    def each(self, function: Callable[[Values], Values]) -> Fields:
         return Fields(rebuild(self.columns, map(function, children(self.columns))))
 
 
@@ -148,7 +148,7 @@ def same(one: Any, other: Any, tolerance: float = 0) -> bool:
         return bool(one == other)
     try:
         one, other = np.asarray(one), np.asarray(other)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         return True
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False

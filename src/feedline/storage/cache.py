@@ -59,6 +59,6 @@ def _load_or_write(path: str, files: tuple[File, ...], parts: Callable[[], Itera
 
 
 @functools.cache
-def _private_folder() -> "tempfile.TemporaryDirectory[str]":
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
     """Removed when the interpreter exits."""
     return tempfile.TemporaryDirectory(prefix="feedline-", ignore_cleanup_errors=True)

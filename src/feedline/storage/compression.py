@@ -2,12 +2,9 @@
 
 import importlib
 import os
-import sys
 from typing import Any, BinaryIO
 
-from feedline.extras import require
-
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_ZSTD = "compression.zstd"
 _MODULES = {".gz": "isal.igzip", ".zst": _ZSTD, ".zstd": _ZSTD, ".xz": "lzma", ".bz2": "bz2"}
 _SHORT_FORMS = {
     ".tgz": ".tar.gz",
@@ -30,9 +27,7 @@ def split_compression(name: str) -> tuple[str, str]:
 def opener(name: str) -> Any:
     """The `open` function that gives this file's decompressed bytes."""
     module = _MODULES.get(split_compression(name)[1])
-    if module is None:
-        return open
-    return (require(module, "zstd") if module == _ZSTD else importlib.import_module(module)).open
+    return importlib.import_module(module).open if module else open
 
 
 def decompressed(name: str, stored: BinaryIO) -> Any:

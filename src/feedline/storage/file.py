@@ -17,11 +17,11 @@ class File:
     times: tuple[int, int] = field(repr=False)
 
     @staticmethod
-    def at(path: str | os.PathLike[str]) -> "File":
+    def at(path: str | os.PathLike[str]) -> File:
         return File.of(os.path.abspath(path), os.stat(path))
 
     @staticmethod
-    def of(path: str, status: os.stat_result) -> "File":
+    def of(path: str, status: os.stat_result) -> File:
         return File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
 
     @property

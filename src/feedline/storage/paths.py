@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 from braceexpand import braceexpand
 
@@ -16,7 +16,7 @@ from feedline.storage.disk_cache import DiskCache
 from feedline.storage.file import File as File
 from feedline.storage.remote.redaction import public
 
-Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+type Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _SERVER = re.compile(r"[A-Za-z][\w+.-]+://[^/]*")
 _FLATTENED_URL = re.compile(r"[A-Za-z][\w+.-]+:/")

@@ -5,15 +5,14 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, repeat
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.storage.file import File
 
-Integers: TypeAlias = NDArray[np.int64]
-_ReadAt: TypeAlias = Callable[[int, int, int], bytes]
+type Integers = NDArray[np.int64]
+type _ReadAt = Callable[[int, int, int], bytes]
 
 _MAX_GAP = 8192  # Reading this much in vain costs about as much as one more call.
 _SPAN_BITS = 18  # Merged reads stay near 256 kB, which the allocator reuses and the CPU's cache holds.

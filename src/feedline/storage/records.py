@@ -52,7 +52,7 @@ class IndexedFormat(Format, Protocol):
         """Says which record of its file this is, from the index alone: `key 'a'`, `line 7`."""
 
 
-def scan(file: File, format: Format, offset: int = 0) -> Generator[Block, None, None]:
+def scan(file: File, format: Format, offset: int = 0) -> Generator[Block]:
     """Streams one file. The whole samples before a fault are yielded before it is raised."""
     yield from format.scan(file, offset)
 
@@ -87,7 +87,7 @@ class Records:
         self.files, self.format, self._index_path = state
         try:
             self.index = map_index(self._index_path, self.files, verify=False)
-        except (OSError, ValueError):  # The cache was emptied, or this is another machine.
+        except OSError, ValueError:  # The cache was emptied, or this is another machine.
             self._load()
 
     @property

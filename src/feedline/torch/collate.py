@@ -69,7 +69,7 @@ _QUICKER: dict[Any, Callable[[Sequence[Any], Allocate], Any]] = {
 def _leaf(usual: Any, allocate: Allocate, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     try:
         result = _QUICKER[usual](batch, allocate)
-    except (AttributeError, OverflowError, ValueError):  # a mixed or ragged batch, on which torch has the last word
+    except AttributeError, OverflowError, ValueError:  # a mixed or ragged batch, on which torch has the last word
         result = None
     return usual(batch, collate_fn_map=collate_fn_map) if result is None else result
 

@@ -16,6 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from feedline.errors import StateError
 from feedline.integrations.distributed import cpu_group, data_parallel
 from feedline.order.seeds import digest
+from feedline.runtime import host
 from feedline.runtime.arena import Arena
 from feedline.runtime.pinned import SPARE_BYTES
 from feedline.torch.collate import quicker
@@ -173,7 +174,7 @@ def _pass(
         their_job = replace(job, collate_fn=_unchanged, batch_size=None, drop_last=False) if gathers else job
         options = loader.worker_init_fn, loader.snapshot_every_n_steps, loader.parallelism_mode == "thread"
         setup = Setup(their_job, loader.num_workers, base_seed, *options, world_size, rank)
-        context = loader.multiprocessing_context or torch.multiprocessing
+        context = loader.multiprocessing_context or torch.multiprocessing.get_context(host.start_method())
         crew = Crew(setup, marks, context, loader.timeout, None if gathers else pin)
         crew.pipe_seed, crew.is_persistent = pipe_seed, loader.persistent_workers
     # Persistent workers carry what they have read ahead into the next epoch, so there it must be torch's amount.

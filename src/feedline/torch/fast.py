@@ -103,7 +103,7 @@ def _choose(choices: Any, indices: Indices) -> Indices | None:
     array = _as_array(choices)
     if array is None or array.ndim != 1 or array.dtype.kind != "i":
         return None
-    return array[indices].astype(np.int64, copy=False)
+    return np.asarray(array[indices], np.int64)
 
 
 def _locate_in_concat(dataset: Any, indices: Indices, rows: Indices) -> list[Part] | None:
@@ -163,7 +163,7 @@ def _as_array(values: Any, convert: Callable[[torch.Tensor], torch.Tensor] | Non
         return None
     try:
         return (convert(values) if convert else values).numpy()
-    except (TypeError, RuntimeError):  # another device, sparse, quantised, conjugated
+    except TypeError, RuntimeError:  # another device, sparse, quantised, conjugated
         return None
 
 

@@ -51,7 +51,7 @@ class Mark:
     snapshot: Snapshot = field(default_factory=Snapshot)
     failed: tuple[int, ...] = ()  # batches since the snapshot that the caller went on without
 
-    def renewed(self) -> "Mark":
+    def renewed(self) -> Mark:
         """For the next epoch of the same copy."""
         return Mark(0, False, self.generators, replace(self.snapshot, count=0, generators=self.generators))
 

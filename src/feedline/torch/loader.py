@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch.utils import data as stock
@@ -25,8 +25,6 @@ from feedline.torch.fabric import restore_count_of_passes
 from feedline.torch.inline import InlinePass
 from feedline.torch.reader import END, generators_of, parts_of
 
-T = TypeVar("T", covariant=True)
-
 _log = logging.getLogger("feedline")
 
 
@@ -40,7 +38,7 @@ class _Computed:
         return self if loader is None else self._compute(loader)
 
 
-class DataLoader(stock.DataLoader[T]):
+class DataLoader[T](stock.DataLoader[T]):
     """Gives torch's batches, bit for bit, and resumes after any of them.
 
     >>> loader = DataLoader(range(6), batch_size=2)
@@ -185,7 +183,7 @@ class DataLoader(stock.DataLoader[T]):
         self.__last, self.__facts = epochs.begin(self, self.__last, crew), None
         return self.__last
 
-    def __start(self, iterator: "_Iterator") -> Any:
+    def __start(self, iterator: _Iterator) -> Any:
         """The first batch of a pass that was asked for after `load_state_dict`."""
         if saved := self.__loaded:
             epoch = self.__last = epochs.resume(self, saved)
@@ -249,7 +247,7 @@ class _Iterator(Iterator[Any]):
         self._current: Epoch | None = None
         self._close: Callable[[], object] = lambda: None
 
-    def start_later(self, start: Callable[["_Iterator"], Any]) -> None:
+    def start_later(self, start: Callable[[_Iterator], Any]) -> None:
         self._next: Callable[[], Any] | None = None
         self._start: Any = start
 

@@ -85,7 +85,7 @@ class Order:
             return not self.owed
         try:
             return 0 < len(self._parts[0]) == self.drawn
-        except (TypeError, NotImplementedError):
+        except TypeError, NotImplementedError:
             return False
 
     def bookmark(self) -> Bookmark:

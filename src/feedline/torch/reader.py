@@ -101,7 +101,7 @@ class Moment:
     epochs: list[int] = field(default_factory=list)
 
     @classmethod
-    def of(cls, parts: list[Any], shared: GlobalGenerators | None = None) -> "Moment":
+    def of(cls, parts: list[Any], shared: GlobalGenerators | None = None) -> Moment:
         generators = [torch_state(generator) for generator in generators_of(parts)]
         return cls(shared or GlobalGenerators.save(), generators, [part.epoch for part in _with_epochs(parts)])
 

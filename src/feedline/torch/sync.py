@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,12 +12,10 @@ from feedline.loader import Loader
 from feedline.torch.loader import DataLoader
 from feedline.torch.reader import END
 
-T = TypeVar("T")
-
 _log = logging.getLogger("feedline")
 
 
-def full_sync(loader: Iterable[T], group: Any = None) -> Iterator[T]:
+def full_sync[T](loader: Iterable[T], group: Any = None) -> Iterator[T]:
     """One pass over `loader` that ends on all ranks at the same step. Each then stands at its next epoch's start.
 
     Every step is one small collective in the calling thread: on `group`, which must take CPU tensors, or else

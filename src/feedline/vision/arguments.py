@@ -50,6 +50,6 @@ def _finite_floats(numbers: Any) -> tuple[float, ...]:
     """The numbers as a flat tuple, which is empty if they are anything else."""
     try:
         values = tuple(np.asarray(numbers, float).ravel().tolist())
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return ()
     return values if all(map(math.isfinite, values)) else ()

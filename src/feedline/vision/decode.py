@@ -91,7 +91,7 @@ def _open_with_pillow(data: bytes) -> Any:
             verdict = has_signature is None or has_signature(data[:16])
             if verdict and not isinstance(verdict, str):  # a str says that the codec is missing
                 return open_format(_File(data), "")
-        except (SyntaxError, IndexError, TypeError, struct.error):
+        except SyntaxError, IndexError, TypeError, struct.error:
             continue  # how a Pillow plugin says that the file is not its kind
         except pillow.DecompressionBombError as error:
             raise ValueError(f"{error} This format obeys PIL.Image.MAX_IMAGE_PIXELS too.") from error

@@ -40,7 +40,7 @@ def read_frame(data: bytes) -> Frame | None:
                     break
                 frame = Frame((height, width), components, position + 5)
             position += 2 + (data[position + 2] << 8 | data[position + 3])
-    except (IndexError, ValueError, struct.error):
+    except IndexError, ValueError, struct.error:
         raise ValueError(_TRUNCATED) from None
     if frame is None or marker != _START_OF_SCAN or 0 in frame.size:
         raise ValueError("The JPEG is damaged: it must have one frame header, with a height and a width.")

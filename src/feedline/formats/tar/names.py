@@ -1,15 +1,14 @@
 """Many names at once, as the rows of a byte matrix, each padded with at least one zero."""
 
 import functools
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.storage.ranges import Integers
 
-Rows: TypeAlias = NDArray[np.uint8]
-Strings: TypeAlias = NDArray[np.bytes_]
+type Rows = NDArray[np.uint8]
+type Strings = NDArray[np.bytes_]
 
 
 def to_text(name: bytes) -> str:

@@ -54,7 +54,7 @@ def list_urls(
     if urls[0].startswith("hf://") and entries:
         files = iter(_on_the_hub(store, paths, cache))
     else:
-        files = map(partial(_file, store, cache), paths, entries)
+        files = map(partial(_file, store, cache), paths, entries, strict=True)
     return [(folder is not None, [next(files) for _ in group]) for folder, group in found]
 
 
@@ -77,7 +77,9 @@ def _on_the_web(
     async def describe(url: str) -> Entry:
         return await store.persist(url, partial(store.describe, url))
 
-    return list(map(partial(_file, store, cache), paths, wait(store.submit(together, describe, zip(urls)))))
+    return list(
+        map(partial(_file, store, cache), paths, wait(store.submit(together, describe, zip(urls))), strict=True)
+    )
 
 
 def _on_the_hub(store: Store, paths: list[str], cache: DiskCache | None) -> list[RemoteFile]:

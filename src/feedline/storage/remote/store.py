@@ -7,14 +7,12 @@ import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from feedline.arguments import whole_number
 from feedline.errors import StorageError
 from feedline.extras import require
 from feedline.storage.remote.redaction import public, redact
-
-T = TypeVar("T")
 
 REQUESTS_AT_ONCE = 64
 FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.25, 10.0, 60
@@ -88,11 +86,11 @@ class Store:
             return
         raise ValueError(f"{public(self.url)} cannot be opened: {reason}. Check the URL and storage_options.")
 
-    def submit(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> Future[T]:
+    def submit[T](self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: Any) -> Future[T]:
         self.connect()
         return asyncio.run_coroutine_threadsafe(work(*arguments), require("fsspec.asyn", "remote").get_loop())
 
-    async def persist(self, path: str, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int) -> T:
+    async def persist[T](self, path: str, attempt: Callable[[], Awaitable[T]], progress: Callable[[], int] = int) -> T:
         """Repeats `attempt`, with growing pauses, until it fails too often in a row with no `progress`."""
         failures, reached = 0, progress()
         while True:
@@ -137,14 +135,14 @@ def _retry_after(error: Exception) -> int:
     return min(int(seconds), _LONGEST_ASKED_PAUSE) if seconds.isdecimal() else 0
 
 
-def wait(future: Future[T]) -> T:
+def wait[T](future: Future[T]) -> T:
     try:
         return future.result()
     finally:
         future.cancel()  # after an interrupt
 
 
-async def together(work: Callable[..., Awaitable[T]], calls: Iterable[tuple[Any, ...]]) -> list[T]:
+async def together[T](work: Callable[..., Awaitable[T]], calls: Iterable[tuple[Any, ...]]) -> list[T]:
     """The results in order. A bounded number are under way, and the first failure ends the rest."""
     waiting, results = enumerate(calls), {}
 

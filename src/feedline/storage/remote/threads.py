@@ -4,15 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _AT_ONCE = 16
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def side_by_side[T, R](work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """Like `map`. Its threads are daemons, so that an error or an interrupt does not wait for the other files."""
 
     def run(item: T, result: Future[R]) -> None:
