@@ -31,6 +31,7 @@ ENVIRONMENT = {
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # or it uses gRPC, which the emulator lacks
     "NO_GCE_CHECK": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_ETAG_TIMEOUT": "10",
     "no_proxy": HOST,
 }
 
@@ -233,6 +234,7 @@ def hub(folder):
         # It reads the environment when it is imported, which another test may have done.
         patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)
         yield Bucket("hf://datasets/team/data", {"endpoint": server.url, "token": SECRET}, server.put)
 
 
