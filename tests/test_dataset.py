@@ -109,5 +109,5 @@ def test_the_examples_in_docstrings_hold(module):
 
 
 def test_importing_feedline_loads_no_extra(tmp_path):
-    loaded = run_script(tmp_path, "import sys, feedline; print(*sys.modules)").split()
+    loaded = run_script(tmp_path, "import sys; from feedline import *; print(*sys.modules)").split()
     assert not {"torch", "cv2", "PIL", "simplejpeg", "jax", "pyarrow", "ray", "asyncio"} & set(loaded)
