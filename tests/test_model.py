@@ -288,7 +288,7 @@ def examples(count):
 
 
 @seed(1)
-@examples(600)
+@examples(900)
 @given(st.data())
 def test_pipelines_equal_the_model_inline_and_on_threads(shards, data):
     tight = {"workers": 2, "method": "thread", "memory_limit": 2000}
